@@ -1,0 +1,1 @@
+"""A fast, resumable PyTorch loader for Open X-Embodiment and LeRobot robot data."""

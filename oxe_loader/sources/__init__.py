@@ -1,0 +1,1 @@
+"""Dataset formats, behind the protocol in `protocol.py`."""
