@@ -1,0 +1,1 @@
+"""RLDS datasets as TFDS lays them out, read and written without TensorFlow."""
