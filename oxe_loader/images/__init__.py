@@ -1,0 +1,18 @@
+"""Pictures: decoding, resizing and augmentation, on a C kernel or on its NumPy reference."""
+
+from oxe_loader.images.augmentation import Augmentation
+from oxe_loader.images.codecs import decode_color, encode_picture, picture_size
+from oxe_loader.images.depth import decode_depth, resize_depth
+from oxe_loader.images.kernel import kernel_name
+from oxe_loader.images.renderer import Renderer
+
+__all__ = [
+    "Augmentation",
+    "Renderer",
+    "decode_color",
+    "decode_depth",
+    "encode_picture",
+    "kernel_name",
+    "picture_size",
+    "resize_depth",
+]
