@@ -1,0 +1,129 @@
+"""The cache folder. Every file appears whole, by rename, so a kill or a second process never leaves a bad one.
+
+    parts/<probe>/<content>     the scan of one part
+    datasets/<content>/...      what is derived from all parts of one dataset
+    seen/<stamps>               which content files with these sizes and stamps had; only this depends on paths
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import platformdirs
+
+from oxe_loader.errors import CacheError
+from oxe_loader.index.entry import Entry, EntryWriter
+
+_log = logging.getLogger(__name__)
+
+FORMAT = "index-v1"  # a new number whenever the layout of an entry, or the result of a scan, changes
+
+
+def digest(*values: Any) -> str:
+    """A short name for JSON-like values."""
+    return hashlib.blake2b(json.dumps(values, sort_keys=True, default=repr).encode(), digest_size=16).hexdigest()
+
+
+def cache_folder(cache_dir: str | os.PathLike[str] | None = None) -> Path:
+    chosen = cache_dir or os.environ.get("OXE_LOADER_CACHE") or platformdirs.user_cache_dir("oxe_loader")
+    if "://" in str(chosen):
+        raise CacheError(f"cache_dir must be a local folder, not {chosen}. Copy a published index to one.")
+    return Path(chosen).expanduser().absolute()
+
+
+class Cache:
+    def __init__(self, cache_dir: str | os.PathLike[str] | None = None) -> None:
+        self.folder = cache_folder(cache_dir) / FORMAT
+
+    def find(self, name: str) -> Entry | None:
+        """The entry, unless it is absent or found damaged."""
+        try:
+            return Entry(self.folder / name)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except CacheError:
+            _log.warning("%s is damaged, and will be rebuilt.", self.folder / name)
+            return None
+        except OSError as error:
+            raise self._unusable(error) from error
+
+    def obtain(self, name: str, fill: Callable[[EntryWriter], None]) -> Entry:
+        """The entry, built by one process while the others wait."""
+        if entry := self.find(name):
+            return entry
+        with self.lock(name):
+            if entry := self.find(name):
+                return entry
+            with self.writer() as writer:
+                fill(writer)
+                return self.store(name, writer)
+
+    @contextlib.contextmanager
+    def writer(self) -> Iterator[EntryWriter]:
+        writer = EntryWriter(self.folder / "tmp")
+        try:
+            (self.folder / "tmp").mkdir(parents=True, exist_ok=True)
+            yield writer
+        except OSError as error:
+            raise self._unusable(error) from error
+        finally:
+            writer.close()
+
+    def store(self, name: str, writer: EntryWriter) -> Entry:
+        path, temporary = self.folder / name, self.folder / "tmp" / uuid.uuid4().hex
+        try:
+            with open(temporary, "wb") as file:
+                writer.write_to(file)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+        return Entry(path)
+
+    def recall(self, name: str) -> dict[str, Any] | None:
+        entry = self.find(name)
+        return entry.record if entry else None
+
+    def remember(self, name: str, record: dict[str, Any]) -> None:
+        """Keeps a record that only saves time, so that a read-only cache works without it."""
+        with contextlib.suppress(CacheError), self.writer() as writer:
+            writer.record = record
+            self.store(name, writer)
+
+    def names_in(self, folder: str) -> list[str]:
+        try:
+            return [f"{folder}/{name}" for name in sorted(os.listdir(self.folder / folder))]
+        except OSError:
+            return []
+
+    @contextlib.contextmanager
+    def lock(self, name: str, *, wait: bool = True) -> Iterator[bool]:
+        """Yields whether the work is this process's. The system frees the lock of a process that dies."""
+        lock = filelock.FileLock(self.folder / "locks" / digest(name))
+        try:
+            (self.folder / "locks").mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=wait)
+            ours = True
+        except filelock.Timeout:
+            ours = False
+        except (OSError, NotImplementedError):
+            ours = True  # read-only, or a file system without locks: work may be repeated, which is harmless
+        try:
+            yield ours
+        finally:
+            lock.release()
+
+    def _unusable(self, error: OSError) -> CacheError:
+        return CacheError(
+            f"The index cache {self.folder.parent} cannot be used: {error.strerror or error}. "
+            "Free some space (`oxe-loader cache prune`), or name a writable folder in cache_dir or $OXE_LOADER_CACHE."
+        )

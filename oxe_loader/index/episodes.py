@@ -1,0 +1,77 @@
+"""Raw episodes, served from the scans, for recipes and for tools that go through a whole dataset."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from oxe_loader.checks import nearest
+from oxe_loader.errors import ConfigError, DataError
+from oxe_loader.index.dataset import DatasetIndex
+from oxe_loader.index.parts import read_values
+from oxe_loader.index.values import Locator, Values
+
+
+class RawEpisode:
+    """Implements `catalog.spec.Episode`."""
+
+    def __init__(self, part: _OpenPart, place: int, rows: slice) -> None:
+        self.number = part.index.first_episodes[part.number] + place
+        self.schema = part.index.source.schema
+        self.length = rows.stop - rows.start
+        self._part, self._place, self._rows = part, place, rows
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        keys = (key for key, feature in self.schema.episode.items() if feature.is_column)
+        return {key: self._part.values(f"episode/{key}")[self._place] for key in keys}
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        if key not in self.schema.steps:
+            where = self._part.index.source.folder.url
+            raise ConfigError(f"{where} has no step feature {key!r}.{nearest(key, self.schema.steps)}")
+        if self.schema.steps[key].is_column:
+            return self._part.values(f"step/{key}")[self._rows].copy()  # a recipe may write into it
+        values = self.read(key)
+        for value in values:
+            if isinstance(value, DataError):
+                file, _, ordinal = self._part.index.place_of(self.number)
+                raise DataError.at(file, f"{key} cannot be read: {value}", "Restore the file.", ordinal)
+        return _stacked(values)
+
+    def locators(self, key: str) -> list[Locator]:
+        """Where each step's value lies, for a feature that is not a column."""
+        return self._part.index.renumbered(self._part.number, self._part.values(f"step/{key}")[self._rows]).tolist()
+
+    def read(self, key: str, steps: slice = slice(None)) -> list[Any]:
+        """Such a feature's values, as `Values.read` gives them."""
+        return self._part.large_values().read(key, self.locators(key)[steps])
+
+
+class _OpenPart:
+    def __init__(self, index: DatasetIndex, number: int, values: Callable, large_values: Callable[[], Values]) -> None:
+        self.index, self.number, self.large_values = index, number, large_values
+        self.values: Callable[[str], np.ndarray] = functools.cache(values)
+
+
+def raw_episodes(index: DatasetIndex) -> Iterator[RawEpisode]:
+    """Every episode of every split, in file order. A damaged one has no steps."""
+    large_values = functools.cache(lambda: Values(index))
+    for number, entry in index.part_entries():
+        part = _OpenPart(index, number, functools.partial(read_values, entry), large_values)
+        start = 0
+        for place, length in enumerate(entry.rows("lengths").tolist()):
+            yield RawEpisode(part, place, slice(start, start + length))
+            start += length
+
+
+def _stacked(values: list[Any]) -> np.ndarray:
+    if values and all(isinstance(value, np.ndarray) and value.shape == values[0].shape for value in values):
+        return np.stack(values)
+    ragged = np.empty(len(values), object)
+    for step, value in enumerate(values):
+        ragged[step] = bytes(value) if isinstance(value, memoryview) else value
+    return ragged

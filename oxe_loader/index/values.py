@@ -1,0 +1,122 @@
+"""Reads the values that stay in the files: locator -> checked bytes -> the source's `unpack`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from crc32c import crc32c
+
+from oxe_loader.errors import DataError
+from oxe_loader.index.dataset import DatasetIndex
+from oxe_loader.index.entry import Entry
+from oxe_loader.sources.protocol import Piece
+from oxe_loader.storage.folder import Pending, Range
+
+Locator = tuple[int, int, int, int, int]  # a LOCATOR as plain numbers: offset, item, length, crc, file
+Extent = list[int]  # file, offset, stop
+
+_GAP = 64  # neighbours in a record are a few bytes apart
+_LONGEST_EXTENT = 2**24
+
+
+def merge_neighbours(locators: Sequence[Locator], gap: int = _GAP) -> tuple[list[Extent], list[int]]:
+    """Joins runs that follow each other in a file. Returns the extents, and the one that holds each locator."""
+    extents: list[Extent] = []
+    homes = []
+    last = [-1, 0, 0]
+    for offset, _, length, _, file in locators:
+        if file == last[0] and last[1] <= offset <= last[2] + gap and offset - last[1] < _LONGEST_EXTENT:
+            last[2] = max(last[2], offset + length)
+        else:
+            extents.append(last := [file, offset, offset + length])
+        homes.append(len(extents) - 1)
+    return extents, homes
+
+
+class _PartNotes:
+    def __init__(self, entry: Entry, start: int) -> None:
+        self._entry, self._start = entry, start
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self._entry.rows("bytes", self._start + offset, self._start + offset + length).tobytes()
+
+
+class Values:
+    """A dataset's large values. It pickles, and is safe across threads."""
+
+    def __init__(self, index: DatasetIndex) -> None:
+        self.source, self._files = index.source, index.files
+        notes = index.notes()
+        starts = notes.rows("starts").tolist() if "starts" in notes else []
+        by_start = {start: _PartNotes(notes, start) for start in set(starts)}
+        self._notes = [by_start[start] for start in starts]
+
+    def describe(self, locator: Locator) -> str:
+        return self.source.folder.describe(self._files[locator[4]])
+
+    def start_extents(self, extents: Sequence[Extent], *, fresh: bool = False) -> Pending:
+        ranges = [Range(self._files[file], offset, stop - offset) for file, offset, stop in extents]
+        return self.source.folder.start_reading(ranges, fresh=fresh)
+
+    def start(self, locators: Sequence[Locator]) -> Reading:
+        return Reading(self, locators)
+
+    def read(self, key: str, locators: Sequence[Locator]) -> list[Any | DataError]:
+        """Each locator's value: None where nothing is stored, and a `DataError` with the cause where it is damaged."""
+        stored = [locator for locator in locators if locator[2]]
+        values = iter(self.unpack(key, stored, self.start(stored).result()))
+        return [next(values) if locator[2] else None for locator in locators]
+
+    def unpack(self, key: str, locators: Sequence[Locator], runs: Sequence[Any]) -> list[Any | DataError]:
+        """Checks and unpacks runs that were read for these locators."""
+        pieces, failures = [], {}
+        for place, (locator, data) in enumerate(zip(locators, runs, strict=True)):
+            if isinstance(data, DataError) or crc32c(data) != locator[3]:
+                data = self._read_again(locator)
+            if isinstance(data, DataError):
+                failures[place] = data
+            else:
+                pieces.append(Piece(data, locator[1], self._notes[locator[4]]))
+        values = self.source.unpack(key, pieces) if pieces else []
+        for place, failure in failures.items():
+            values.insert(place, failure)
+        return values
+
+    def _read_again(self, locator: Locator) -> bytes | DataError:
+        """A bad checksum may come from the way rather than the file."""
+        offset, _, length, checksum, file = locator
+        (data,) = self.start_extents([[file, offset, offset + length]], fresh=True).result()
+        if isinstance(data, DataError):
+            return DataError("the file was removed or cut short after it was indexed")
+        if crc32c(data) != checksum:
+            return DataError("its checksum is wrong, so the file was changed or damaged after it was indexed")
+        return data
+
+
+class Reading:
+    """Runs of bytes on their way, with neighbours joined into one request."""
+
+    def __init__(self, values: Values, locators: Sequence[Locator]) -> None:
+        self._locators = locators
+        self._extents, self._homes = merge_neighbours(locators)
+        self._pending = values.start_extents(self._extents)
+
+    def result(self) -> Sequence[Any]:
+        answers = self._pending.result()
+        if len(answers) == len(self._locators):
+            return answers
+        return [
+            cut(answers[home], self._extents[home][1], locator)
+            for locator, home in zip(self._locators, self._homes, strict=True)
+        ]
+
+    def cancel(self) -> None:
+        self._pending.cancel()
+
+
+def cut(data: bytes | DataError, start: int, locator: Locator) -> memoryview | DataError:
+    """A locator's run, out of an extent that begins at `start`."""
+    if isinstance(data, DataError):
+        return data
+    return memoryview(data)[locator[0] - start : locator[0] - start + locator[2]]

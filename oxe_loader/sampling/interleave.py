@@ -1,0 +1,78 @@
+"""Weighted interleaving: slot -> (member, which draw from it), with shares that hold in every stretch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from oxe_loader.sampling.hashing import combine
+
+STRETCH = 32  # slots shuffled together, so that no member falls into step with a rank
+_BITS = 31
+
+
+class Interleave:
+    """Deals slots down a binary tree. Each fork sends its exact share to the left, to within one slot.
+
+    Stretches begin anew every `period` slots, so that an epoch holds each member's share whole.
+    """
+
+    def __init__(self, shares: Sequence[float], period: int) -> None:
+        self._members = len(shares)
+        self._period = period
+        self._depth = (len(shares) - 1).bit_length()
+        level = [Fraction(share) for share in shares] + [Fraction(0)] * (2**self._depth - len(shares))
+        self._left_shares: list[np.ndarray] = []
+        for _ in range(self._depth):
+            pairs = list(zip(level[::2], level[1::2], strict=True))
+            self._left_shares.insert(0, np.array([_fixed_point(left, right) for left, right in pairs], np.int64))
+            level = [left + right for left, right in pairs]
+
+    def locate(self, slots: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each slot's member, and how many earlier slots had that member. `keys` has one key per slot."""
+        if self._members == 1:
+            return np.zeros_like(slots), slots
+        place = slots % self._period % STRETCH
+        names = combine(keys, slots - place)
+        _, first, stretch = np.unique(names, return_index=True, return_inverse=True)
+        dealt, draws, shuffled = self._stretches((slots - place)[first], names[first])
+        members = shuffled[stretch, place]
+        # Draws are numbered in the shuffled order, so that no frame of a later pass comes early.
+        before = np.where(dealt[stretch] == members[:, None], draws[stretch], np.iinfo(np.int64).max).min(axis=1)
+        within = ((shuffled[stretch] == members[:, None]) & (np.arange(STRETCH) < place[:, None])).sum(axis=1)
+        return members, before + within
+
+    def counts(self, slots: int, key: np.ndarray) -> np.ndarray:
+        """How many of the first `slots` slots each member has."""
+        place = slots % self._period % STRETCH
+        counts = np.array([slots - place])
+        for left_shares in self._left_shares:
+            left = _sent_left(counts, left_shares)
+            counts = np.stack([left, counts - left], axis=1).ravel()
+        rest, _ = self.locate(np.arange(slots - place, slots), np.repeat(key, place))
+        return counts[: self._members] + np.bincount(rest, minlength=self._members)
+
+    def _stretches(self, starts: np.ndarray, names: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Per stretch: members and draws as dealt, and the members in shuffled order."""
+        draws = starts[:, None] + np.arange(STRETCH)
+        members = np.zeros_like(draws)
+        for left_shares in self._left_shares:
+            share = left_shares[members]
+            left = _sent_left(draws, share)
+            goes_right = _sent_left(draws + 1, share) == left
+            draws = np.where(goes_right, draws - left, left)
+            members = 2 * members + goes_right
+        ranks = combine(names[:, None], np.arange(STRETCH))
+        ranks[(starts % self._period)[:, None] + np.arange(STRETCH) >= self._period] = np.iinfo(np.uint64).max
+        return members, draws, np.take_along_axis(members, np.argsort(ranks, axis=1, kind="stable"), axis=1)
+
+
+def _fixed_point(left: Fraction, right: Fraction) -> int:
+    return round(left / (left + right) * 2**_BITS) if left else 0
+
+
+def _sent_left(slots: np.ndarray, share: np.ndarray) -> np.ndarray:
+    """round(slots x share), without leaving 64 bits."""
+    return (slots >> _BITS) * share + (((slots & (2**_BITS - 1)) * share + 2 ** (_BITS - 1)) >> _BITS)
