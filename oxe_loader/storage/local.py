@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from oxe_loader.errors import DataError, LoaderError, StorageError
 from oxe_loader.storage.faults import REDOWNLOAD, missing_file, short_file
 from oxe_loader.storage.folder import FileStat, Folder, Listing, Pending, Range
-from oxe_loader.storage.threads import LazyReads, ThreadedReads, shared_threads
+from oxe_loader.storage.threads import map_on_threads, start_reads
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _TRUSTED_LENGTH = 2**26  # a longer read is checked against the file's size befo
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
-class _Descriptor:
+class Descriptor:
     """Closes with its last reference, so eviction cannot take it from under a reader, and the pool needs no lock."""
 
     __slots__ = ("number",)
@@ -36,7 +36,7 @@ class _Descriptor:
 
 
 # One pool for the process. A forked child may use what it inherits, because pread keeps no position.
-_descriptors: OrderedDict[tuple[object, str], _Descriptor] = OrderedDict()
+_descriptors: OrderedDict[tuple[object, str], Descriptor] = OrderedDict()
 
 
 class LocalFolder(Folder):
@@ -69,11 +69,7 @@ class LocalFolder(Folder):
         return Listing(sorted(folders), sorted(files))
 
     def stat(self, names: Sequence[str]) -> list[FileStat | None]:
-        if self.concurrency > 1 and len(names) > 1:
-            threads = shared_threads(self.concurrency)
-            found = [future.result() for future in [threads.submit(self._stat, name) for name in names]]
-        else:
-            found = [self._stat(name) for name in names]
+        found = map_on_threads(self._stat, names, self.concurrency)
         oddities = [item for item in found if isinstance(item, DataError)]
         if oddities:
             more = f" {len(oddities) - 1} more files are like it." if len(oddities) > 1 else ""
@@ -144,12 +140,10 @@ class LocalFolder(Folder):
         if fresh:
             for name, _, _ in ranges:
                 self._forget(name)
-        if self.concurrency:
-            return ThreadedReads(self.read, ranges, self.concurrency)
-        return LazyReads(self.read, ranges)
+        return start_reads(self.read, ranges, self.concurrency)
 
-    def _admit(self, name: str) -> _Descriptor:
-        descriptor = _descriptors[self._identity, name] = _Descriptor(_open(f"{self.url}/{name}"))
+    def _admit(self, name: str) -> Descriptor:
+        descriptor = _descriptors[self._identity, name] = Descriptor(_open(f"{self.url}/{name}"))
         while len(_descriptors) > MAX_OPEN_FILES:
             with suppress(KeyError):
                 _descriptors.popitem(last=False)

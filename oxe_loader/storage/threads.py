@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from oxe_loader.errors import DataError
-from oxe_loader.storage.folder import Range
+from oxe_loader.storage.folder import Pending, Range
 
 T = TypeVar("T")
 Read = Callable[[str, int, int], bytes]
@@ -94,17 +94,38 @@ class ThreadedReads:
     def __init__(self, read: Read, ranges: Sequence[Range], concurrency: int) -> None:
         threads = shared_threads(concurrency)
         self._read = read
+        self._process = os.getpid()
         self._reads = [(span, threads.submit(read, *span)) for span in ranges]
 
     def result(self) -> list[bytes | DataError]:
+        forked = os.getpid() != self._process  # the threads stayed with the parent
         answers: list[bytes | DataError] = []
         for span, future in self._reads:
             try:
-                answers.append(self._read(*span) if future.cancelled() else future.result())
+                answers.append(self._read(*span) if forked or future.cancelled() else future.result())
             except DataError as error:
                 answers.append(error)
+            except BaseException:
+                self.cancel()
+                raise
         return answers
 
     def cancel(self) -> None:
-        for _, future in self._reads:
+        if os.getpid() == self._process:
+            for _, future in self._reads:
+                future.cancel()
+
+
+def start_reads(read: Read, ranges: Sequence[Range], concurrency: int) -> Pending:
+    return ThreadedReads(read, ranges, concurrency) if concurrency else LazyReads(read, ranges)
+
+
+def map_on_threads(function: Callable[[str], T], items: Sequence[str], concurrency: int) -> list[T]:
+    if concurrency < 2 or len(items) < 2:
+        return [function(item) for item in items]
+    futures = [shared_threads(concurrency).submit(function, item) for item in items]
+    try:
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
             future.cancel()
