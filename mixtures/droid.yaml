@@ -1,0 +1,4 @@
+version: 1
+description: As in SpatialVLA
+datasets:
+  - {name: droid, weight: 1.0}

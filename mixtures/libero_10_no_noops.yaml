@@ -1,0 +1,4 @@
+version: 1
+description: As in OpenVLA and OpenVLA-OFT
+datasets:
+  - {name: libero_10_no_noops, weight: 1.0}

@@ -1,0 +1,71 @@
+"""A read-only view of the catalog, for the command line, the docs and the drop-ins."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from oxe_loader.catalog.blueprint import Dimensions
+from oxe_loader.catalog.columns import describe
+from oxe_loader.catalog.datasets import ENTRIES, find_entry
+from oxe_loader.catalog.spec import Fork
+
+
+@dataclass(frozen=True)
+class KnownDataset:
+    name: str
+    summary: str
+    version: str | None  # to prefer; None: the newest installed
+    other_names: tuple[str, ...]  # that its folder or metadata may bear
+    cameras: Mapping[str, str]  # role to flat key
+    depth: Mapping[str, str]
+    bgr_keys: tuple[str, ...]
+    action: str  # the recipe, for people to read
+    state: str
+    state_keys: tuple[str | None, ...]  # the fork's names for the state's parts; None is a column of zeros
+    state_encoding: str | None
+    action_encoding: str
+    absolute_mask: tuple[bool, ...]
+    normalization_mask: tuple[bool, ...]
+    idle_filter: bool
+    refused: bool  # the fork leaves it out of mixtures, because of its action encoding
+    doubts: tuple[str, ...]
+
+
+def known_dataset(name: str, fork: Fork | None = None) -> KnownDataset | None:
+    """The catalog's entry, under any of its names and in any letter case, as `fork` has it."""
+    entry = find_entry(name)
+    if entry is None:
+        return None
+    entry = entry.for_fork(fork)
+    plan, width = entry.blueprint, entry.action_width
+    accepted = ("EEF_POS", "JOINT_POS_BIMANUAL") if fork == "openvla_oft" else ("EEF_POS",)
+    opens_newest = fork in ("openvla", "openvla_oft") and entry.name != "bc_z"  # whose later versions are broken
+    return KnownDataset(
+        name=entry.name,
+        summary=entry.summary,
+        version=None if opens_newest else entry.version,
+        other_names=entry.other_names,
+        cameras=dict(plan.cameras or {}),
+        depth=dict(plan.depth or {}),
+        bgr_keys=plan.bgr or (),
+        action=describe(plan.action or ()),
+        state=describe(plan.state or ()),
+        state_keys=entry.state_keys,
+        state_encoding=entry.state_encoding,
+        action_encoding=entry.action_encoding,
+        absolute_mask=_mask(plan.absolute or (), width),
+        normalization_mask=tuple(not is_raw for is_raw in _mask(plan.unnormalized or (), width)),
+        idle_filter=bool(plan.idle_filter),
+        refused=fork is not None and entry.action_encoding not in accepted,
+        doubts=entry.doubts,
+    )
+
+
+def known_datasets(fork: Fork | None = None) -> list[KnownDataset]:
+    """All of the catalog, by name."""
+    return [known for name in sorted(ENTRIES) if (known := known_dataset(name, fork))]
+
+
+def _mask(dimensions: Dimensions, width: int) -> tuple[bool, ...]:
+    return tuple(dimensions == "all" or index in dimensions or index - width in dimensions for index in range(width))

@@ -1,0 +1,184 @@
+"""Turns whatever a user calls a mixture into its members. docs/mixtures.md describes the file format."""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from oxe_loader.catalog.custom import registered_spec
+from oxe_loader.catalog.datasets import ENTRIES
+from oxe_loader.catalog.listing import known_dataset
+from oxe_loader.catalog.member import Member
+from oxe_loader.catalog.members import read_member, read_weight
+from oxe_loader.catalog.spec import Fork
+from oxe_loader.catalog.values import Value, check_format_version, read_yaml
+from oxe_loader.checks import nearest
+from oxe_loader.limits import MAX_NESTING
+
+logger = logging.getLogger(__name__)
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+SHIPPED_FOLDER = _PACKAGE / "mixtures" if (_PACKAGE / "mixtures").is_dir() else _PACKAGE.parent / "mixtures"
+
+_FILE_KEYS = ("version", "name", "description", "include", "datasets")
+_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+class _Listed(NamedTuple):
+    member: Member
+    at: Value
+
+
+def resolve_mixture(mix: Any, fork: Fork | None = None) -> list[Member]:
+    """The members of a mixture's name, a YAML file, a dataset's `name[/version]`, or a list. None has none.
+
+    A list holds names, (name, weight) pairs, mappings with a file's member keys, and `Member`s. A bare name is a
+    mixture before it is a dataset; a name in a list is a dataset. With a `fork`, lists are read as that fork reads
+    them: a repeated name keeps its first entry, and a named mixture loses the members that the fork refuses.
+    """
+    if mix is None:
+        return []
+    value = Value(mix, "mix", "a member")
+    if not isinstance(mix, str | os.PathLike):
+        listed = _read_list(value, fork)
+    elif _is_file(value) or _mixture_name(value.text()):
+        listed = _read_mixture(value, None, fork, ())
+    else:
+        listed = [_Listed(read_member(value), value)]
+    if not listed:
+        raise value.error("the mixture has no datasets. Name at least one.")
+    return [_with_preferred_version(member, fork) for member, _ in listed]
+
+
+def _is_file(value: Value) -> bool:
+    text = value.text("a mixture's name, a YAML file or a dataset's name")
+    if text.lower().endswith(_SUFFIXES):
+        return True
+    return (isinstance(value.data, os.PathLike) or "/" in text) and os.path.isfile(text)
+
+
+def _mixture_name(name: str) -> str | None:
+    if name in OXE_NAMED_MIXTURES:
+        return name
+    return next((known for known in OXE_NAMED_MIXTURES if str(known).lower() == name.lower()), None)
+
+
+def _with_preferred_version(member: Member, fork: Fork | None) -> Member:
+    known = known_dataset(member.name, fork)
+    if known is None or member.version or member.preferred_version:
+        return member
+    return replace(member, preferred_version=known.version)
+
+
+def _read_mixture(value: Value, folder: Path | None, fork: Fork | None, parents: tuple[Path, ...]) -> list[_Listed]:
+    """The mixture that `value` names, which is a file below `folder` or a named one."""
+    if _is_file(value):
+        path = (folder or Path()) / os.path.expanduser(value.text())
+        chain = [*parents, Path(os.path.realpath(path))]
+        if chain[-1] in parents or len(parents) > MAX_NESTING:
+            cause = "form a cycle" if chain[-1] in parents else f"go more than {MAX_NESTING} deep"
+            raise value.error(f"the includes {cause}: {' -> '.join(link.name for link in chain)}. Remove one.")
+        return _read_file(read_yaml(path, value if parents else None), path.parent, fork, tuple(chain))
+    name = _mixture_name(value.text())
+    if name is None:
+        hint = nearest(value.text(), map(str, OXE_NAMED_MIXTURES))
+        raise value.error(f"no mixture is called {value.text()!r}.{hint} A file's name must end in .yaml.")
+    shipped = {dataset for dataset, _ in _SHIPPED.get(name, ())}
+    listed = []
+    for member, at in _read_list(Value(OXE_NAMED_MIXTURES[name], f"OXE_NAMED_MIXTURES[{name!r}]", "a member"), fork):
+        is_shipped = f"{member.name}/{member.version}" in shipped
+        listed.append(_Listed(replace(member, version=None) if is_shipped else member, at))
+    return _without_refused(listed, fork)
+
+
+def _without_refused(listed: list[_Listed], fork: Fork | None) -> list[_Listed]:
+    def is_refused(member: Member) -> bool:
+        known = known_dataset(member.name, fork)
+        return bool(known and known.refused and member.spec is None and registered_spec(member.name) is None)
+
+    kept = [entry for entry in listed if not is_refused(entry.member)]
+    if kept and len(kept) < len(listed):
+        names = ", ".join(member.name for member, _ in listed if is_refused(member))
+        logger.warning("Leaving out %s, as %s does: it does not take their kind of action.", names, fork)
+    return kept or listed
+
+
+def _read_list(value: Value, fork: Fork | None) -> list[_Listed]:
+    if isinstance(value.data, Member) or value.is_mapping:
+        is_weights = value.is_mapping and not {"name", "dataset"} & set(value.data)
+        items = list(value.data.items()) if is_weights else [value.data]
+    elif value.is_list and not isinstance(value.data, set | frozenset):  # whose order differs between ranks
+        items = list(value.data)
+    else:
+        raise value.error(f"a mixture is a name, a YAML file or a list of (name, weight), not {value.data!r}.")
+    places = [Value(item, f"{value.origin}[{index}]", "a member") for index, item in enumerate(items)]
+    return _distinct([_Listed(read_member(place), place) for place in places], keep_first=fork is not None)
+
+
+def _read_file(content: Value, folder: Path, fork: Fork | None, parents: tuple[Path, ...]) -> list[_Listed]:
+    fields = {"datasets": content} if content.is_list else content.fields(_FILE_KEYS, {"members": "datasets"})
+    check_format_version(fields.get("version"))
+    listed = []
+    for include in fields["include"].items() if "include" in fields else ():
+        listed += _read_include(include, folder, fork, parents)
+    for item in fields["datasets"].items() if "datasets" in fields else ():
+        member = read_member(item, folder)
+        if member.name.lower() in ENTRIES:
+            member = replace(member, name=member.name.lower())
+        listed.append(_Listed(member, item))
+    if not listed:
+        raise content.error("the mixture has no datasets. List them under `datasets`.")
+    return _distinct(listed, keep_first=False)
+
+
+def _read_include(include: Value, folder: Path, fork: Fork | None, parents: tuple[Path, ...]) -> list[_Listed]:
+    keys, synonyms = ("mixture", "weight", "without"), {"name": "mixture", "path": "mixture"}
+    fields = include.fields(keys, synonyms) if include.is_mapping else {"mixture": include}
+    if "mixture" not in fields:
+        raise include.error("this include names no mixture. Add `mixture:`, with a name or a file.")
+    listed = _read_mixture(fields["mixture"], folder, fork, parents)
+    names = [member.name.lower() for member, _ in listed]
+    unwanted = fields["without"].items() if "without" in fields else []
+    for item in unwanted:
+        known = known_dataset(item.text(), fork)
+        if item.text().lower() not in names and not (known and known.refused):
+            raise item.error(f"{fields['mixture'].text()} has no member {item.text()!r}.{nearest(item.text(), names)}")
+    left_out = {item.text().lower() for item in unwanted}
+    scale = read_weight(fields["weight"]) if "weight" in fields else 1.0
+    return [
+        _Listed(replace(member, weight=member.weight * scale), include)
+        for member, _ in listed
+        if member.name.lower() not in left_out
+    ]
+
+
+def _distinct(listed: list[_Listed], keep_first: bool) -> list[_Listed]:
+    first: dict[str, _Listed] = {}
+    for entry in listed:
+        earlier = first.setdefault(entry.member.name.lower(), entry)
+        if earlier is entry:
+            continue
+        problem = f"{entry.member.name} is a member twice, here and at {earlier.at.place}."
+        if not keep_first:
+            raise entry.at.error(
+                f"{problem} Remove one, or leave it out of an include with `without`. "
+                "To use a dataset twice, give each use its own `name`, and the dataset's folder as `path`."
+            )
+        logger.warning("%s: %s Keeping the first.", entry.at.place, problem)
+    return list(first.values())
+
+
+def _read_shipped(path: Path) -> tuple[tuple[str, float], ...]:
+    members = [
+        _with_preferred_version(member, None) for member, _ in _read_file(read_yaml(path), path.parent, None, ())
+    ]
+    return tuple(("/".join(filter(None, (m.name, m.preferred_version))), m.weight) for m in members)
+
+
+_SHIPPED = {path.stem: _read_shipped(path) for path in sorted(SHIPPED_FOLDER.glob("*.yaml"))}
+
+# Name to [(dataset/version, weight)], as in SpatialVLA. Users may add to it and change it.
+OXE_NAMED_MIXTURES: dict[str, list[tuple[str, float]]] = {name: list(members) for name, members in _SHIPPED.items()}
