@@ -1,0 +1,205 @@
+"""The schema: what `info.json` declares, corrected by what the first file of rows really holds."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from oxe_loader.sources.lerobot.damage import POINTER_BYTES, Damage, name_episodes
+from oxe_loader.sources.lerobot.episodes import Episodes
+from oxe_loader.sources.lerobot.info import INFO, Info
+from oxe_loader.sources.lerobot.parquet.blobs import first_blob
+from oxe_loader.sources.lerobot.parquet.table import (
+    Stored,
+    chunk_of,
+    describe_columns,
+    groups_holding,
+    leaf_of,
+    open_table,
+)
+from oxe_loader.sources.lerobot.pixels import pixel_dtype
+from oxe_loader.sources.lerobot.scanning import ScannedFile
+from oxe_loader.sources.lerobot.video.depth import DepthScale
+from oxe_loader.sources.protocol import Feature, Schema
+from oxe_loader.storage.folder import Folder
+
+TASK = "task"
+_TEXT = Feature("text", "string")
+_LARGE_BYTES = 4096  # binary values beyond this, on average, stay in their file
+_FILES_TO_TRY = 8
+
+
+@dataclass(frozen=True)
+class Features:
+    schema: Schema
+    videos: dict[str, DepthScale | None]
+    in_rows: dict[str, Feature]  # those that are parquet columns
+    notices: list[str]
+
+
+def read_features(folder: Folder, episodes: Episodes) -> Features:
+    info = episodes.info
+    stored = _first_rows(folder, episodes)
+    steps: dict[str, Feature] = {}
+    videos: dict[str, DepthScale | None] = {}
+    notices: list[str] = []
+    for key, declared in info.features.items():
+        if declared.get("dtype") == "video":
+            if _has_files(folder, episodes, key):
+                steps[key], videos[key] = _video(key, declared, notices)
+            else:
+                which = name_episodes(episodes.index.tolist())
+                notices.append(f"Camera {key!r} is left out: {INFO} declares it, but its video is missing for {which}.")
+        elif stored is not None and key not in stored:
+            notices.append(f"Feature {key!r} is left out: {INFO} declares it, but the rows have no such column.")
+        elif (feature := _column(key, declared, stored[key] if stored else None, notices)) is not None:
+            steps[key] = feature
+        else:
+            notices.append(f"Feature {key!r} is left out: it holds neither numbers, a text nor a picture per row.")
+    for key in ("timestamp", "frame_index", "episode_index", "task_index"):
+        if stored and key in stored and key not in steps and stored[key].dtype not in (None, "string"):
+            steps[key] = Feature("tensor", str(stored[key].dtype))
+    if undeclared := [key for key in stored or () if key not in info.features and key not in steps]:
+        notices.append(f"Columns that {INFO} does not declare are left out: {', '.join(map(repr, undeclared))}.")
+    if "task_index" in steps or steps.get(TASK) != _TEXT:
+        steps.pop(TASK, None)
+    in_rows = {key: feature for key, feature in steps.items() if key not in videos}
+    per_episode = {"episode_index": Feature("tensor", "int64")}
+    for key, values in episodes.extras.items():
+        per_episode[key] = _TEXT if values.dtype == object else Feature("tensor", values.dtype.name)
+    return Features(Schema({**steps, TASK: _TEXT}, per_episode), videos, in_rows, notices)
+
+
+def _first_rows(folder: Folder, episodes: Episodes) -> dict[str, Stored] | None:
+    """The columns of the first file that can be read. The scan reports those that cannot."""
+    names = episodes.possible_paths(None)
+    start, tries = 0, 0
+    while start < len(names):
+        batch = names[start : 16 * start + 1]
+        for name, stat in zip(batch, folder.stat(batch), strict=True):
+            if stat is None or stat.size < POINTER_BYTES:
+                continue
+            try:
+                with open_table(folder, name, stat.size) as table:
+                    if table.metadata.num_rows:
+                        file = ScannedFile(folder, name, stat.size, 0, lambda _: None)
+                        return _with_pixels(describe_columns(table), episodes.info, table, file)
+            except Damage:
+                tries += 1
+                if tries == _FILES_TO_TRY:
+                    return None
+        start += len(batch)
+    return None
+
+
+def _with_pixels(stored: dict[str, Stored], info: Info, table: Any, file: ScannedFile) -> dict[str, Stored]:
+    """Reads the header of the first picture that may be depth, as only that tells its dtype. Nothing is decoded."""
+    for key, declared in info.features.items():
+        if key in stored and declared.get("dtype") == "image" and _may_be_depth(key, declared):
+            chunk = chunk_of(table, groups_holding(table, 0, 1)[0][0], leaf_of(table, key))
+            with suppress(Damage):  # the scan reports it
+                stored[key] = stored[key]._replace(pixels=pixel_dtype(first_blob(file, chunk)))
+    return stored
+
+
+def _may_be_depth(key: str, declared: dict[str, Any]) -> bool:
+    return bool(_facts(declared).get("is_depth_map")) or _picture_shape(declared)[2] == 1 or "depth" in key.lower()
+
+
+def _has_files(folder: Folder, episodes: Episodes, camera: str) -> bool:
+    """Whether there is any trace of a camera. With only its folder left, its videos count as missing."""
+    if camera not in episodes.places:
+        return False
+    places = episodes.places[camera]
+    first = episodes.info.path(camera, int(places.chunk[0]), int(places.number[0]))
+    if folder.exists(first):
+        return True
+    parent, found, _ = first.partition(f"/{camera}/")
+    if found and camera in getattr(folder.child(parent).listing(), "folders", ()):
+        return True
+    return any(folder.stat(episodes.possible_paths(camera)))
+
+
+def _facts(declared: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name.removeprefix("video."): value
+        for section in (declared.get("video_info"), declared.get("info"))
+        if isinstance(section, dict)
+        for name, value in section.items()
+    }
+
+
+def _declared_shape(declared: dict[str, Any]) -> tuple[int | None, ...]:
+    shape = declared.get("shape")
+    sizes = shape if isinstance(shape, list) else [] if shape is None else [shape]
+    return () if sizes == [1] else tuple(size if isinstance(size, int) and size >= 0 else None for size in sizes)
+
+
+def _picture_shape(declared: dict[str, Any]) -> tuple[int | None, ...]:
+    shape = _declared_shape(declared)
+    if len(shape) == 2:
+        return (*shape, 1)
+    if len(shape) != 3:
+        return (None, None, 3)
+    return (*shape[1:], shape[0]) if shape[0] in (1, 3, 4) and shape[2] not in (1, 3, 4) else shape
+
+
+def _video(key: str, declared: dict[str, Any], notices: list[str]) -> tuple[Feature, DepthScale | None]:
+    facts = _facts(declared)
+    height, width, _ = _picture_shape(declared)
+    if facts.get("is_depth_map"):
+        if (scale := DepthScale.declared(facts)) is not None:
+            return Feature("image", "float32", (height, width, 1), "video", is_depth=True), scale
+        notices.append(f"Camera {key!r} is read as colour: it is flagged as depth, but {INFO} gives no usable scale.")
+    return Feature("image", "uint8", (height, width, 3), "video"), None
+
+
+def _image(key: str, declared: dict[str, Any], stored: Stored | None) -> Feature:
+    facts, shape = _facts(declared), _picture_shape(declared)
+    is_deep = stored is not None and stored.pixels not in (None, "uint8")
+    if is_deep or facts.get("is_depth_map") or (shape[2] == 1 and "depth" in key.lower()):
+        dtype = (stored and stored.pixels) or ("uint16" if facts.get("depth_unit") == "mm" else "float32")
+        return Feature("image", dtype, (*shape[:2], 1), is_depth=True)
+    return Feature("image", "uint8", shape)
+
+
+def _column(key: str, declared: dict[str, Any], stored: Stored | None, notices: list[str]) -> Feature | None:
+    if declared.get("dtype") == "image":
+        if stored is not None and stored.codec not in ("UNCOMPRESSED", "SNAPPY"):
+            notices.append(
+                f"Pictures of {key!r} are compressed with {stored.codec}, so each costs reading its whole page. "
+                "For speed, rewrite the files with Snappy or no compression."
+            )
+        return _image(key, declared, stored)
+    dtype = stored.dtype if stored else _declared_dtype(declared)
+    shape = _declared_shape(declared)
+    if dtype is None:
+        return None
+    if dtype == "string":
+        if stored is not None and stored.shape not in ((), (1,)):
+            return None
+        is_large = stored is not None and stored.shape == () and stored.bytes_per_row > _LARGE_BYTES
+        return replace(_TEXT, shape=(1,)) if is_large and declared.get("dtype") != "string" else _TEXT
+    if stored is not None and stored.shape is not None and None not in shape:
+        found = () if stored.shape == (1,) else stored.shape
+        if math.prod(found) != math.prod(size or 0 for size in shape):
+            notices.append(f"Feature {key!r} has the shape {list(found)} in the rows, not {list(shape)} as in {INFO}.")
+            shape = found
+        elif len(found) == len(shape):
+            shape = found
+    is_depth = len(shape) >= 2 and (bool(_facts(declared).get("is_depth_map")) or "depth" in key.lower())
+    return Feature("tensor", dtype, shape, is_depth=is_depth)
+
+
+def _declared_dtype(declared: dict[str, Any]) -> str | None:
+    if declared.get("dtype") in ("string", "binary"):
+        return "string"
+    try:
+        dtype = np.dtype(str(declared.get("dtype")))
+    except (TypeError, ValueError, SyntaxError):
+        return None
+    return dtype.name if dtype.kind in "biuf" else None

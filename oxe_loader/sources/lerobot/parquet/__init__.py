@@ -1,0 +1,1 @@
+"""Small columns, and the places of large values, in parquet files."""

@@ -1,0 +1,201 @@
+"""Reads one part: the small columns, and a locator for every picture, frame and large tensor."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from oxe_loader.sources.lerobot.damage import Damage, require_content
+from oxe_loader.sources.lerobot.features import TASK, Features
+from oxe_loader.sources.lerobot.parquet import table as tables
+from oxe_loader.sources.lerobot.parquet.blobs import locate_blobs
+from oxe_loader.sources.lerobot.parquet.tensors import locate_tensors
+from oxe_loader.sources.lerobot.plan import load_plans
+from oxe_loader.sources.lerobot.scanning import NoteBook, ScannedFile
+from oxe_loader.sources.lerobot.video.container import read_track
+from oxe_loader.sources.lerobot.video.placement import frames_of_rows
+from oxe_loader.sources.lerobot.video.runs import locate_frames
+from oxe_loader.sources.protocol import LOCATOR, Fault, Feature, Part, Scan, Texts
+from oxe_loader.storage.folder import Folder
+
+_NEIGHBOURS = 4096  # witnesses this close together are joined
+
+
+def _to_texts(values: Iterator[bytes]) -> Texts:
+    ids: dict[bytes, int] = {}
+    return Texts(np.fromiter((ids.setdefault(value, len(ids)) for value in values), np.int32), list(ids))
+
+
+def _join(feature: Feature, pieces: list[Any]) -> np.ndarray | Texts:
+    if feature.kind == "text":
+        return _to_texts(value for piece in pieces for value in piece)
+    return np.concatenate([np.empty((0, *(size or 0 for size in feature.shape)), feature.dtype), *pieces])
+
+
+class Scanner:
+    def __init__(
+        self,
+        folder: Folder,
+        features: Features,
+        tasks: Mapping[int, bytes] | None,
+        is_v3: bool,
+        part: Part,
+        sizes: Sequence[int | None],
+        advance: Callable[[int], None],
+    ) -> None:
+        self.folder, self.features, self.tasks, self.is_v3 = folder, features, tasks, is_v3
+        self.names, self.sizes, self.advance = part.files, sizes, advance
+        self.plans = load_plans(part.details)
+        self.values: list[dict[str, Any]] = [{} for _ in self.plans]  # per episode: columns and locators by key
+        self.notes = NoteBook()
+        self.witnesses: list[tuple[int, int, int, int, int]] = []
+        self.faults: dict[tuple[int, str, str, bool], list[int]] = defaultdict(list)
+        self.faulty: set[int] = set()
+
+    def scan(self) -> Scan:
+        for episode, plan in enumerate(self.plans):
+            for file, cause, fix, missing in plan.faults:
+                self._blame([episode], file, Damage(cause, fix, missing))
+        for file, members in self._by_file(None).items():
+            with self._blaming(members, file):
+                self._scan_rows(file, members)
+        for camera in self.features.videos:
+            for file, members in self._by_file(camera).items():
+                with self._blaming(members, file):
+                    self._scan_video(camera, file, members)
+        return self._result()
+
+    def _blame(self, episodes: list[int], file: int, damage: Damage) -> None:
+        self.faults[file, damage.cause, damage.fix, damage.missing] += episodes
+        self.faulty.update(episodes)
+
+    @contextmanager
+    def _blaming(self, episodes: list[int], file: int) -> Iterator[None]:
+        try:
+            yield
+        except Damage as damage:
+            self._blame([episode for episode in episodes if episode not in self.faulty], file, damage)
+
+    def _by_file(self, camera: str | None) -> dict[int, list[int]]:
+        members = defaultdict(list)
+        for episode, plan in enumerate(self.plans):
+            if plan.length and episode not in self.faulty:
+                members[(plan.rows if camera is None else plan.videos[camera])[0]].append(episode)
+        return members
+
+    def _open(self, number: int) -> ScannedFile:
+        size = require_content(self.folder, self.names[number], self.sizes[number])
+        return ScannedFile(self.folder, self.names[number], size, number, self.advance)
+
+    def _scan_rows(self, number: int, members: list[int]) -> None:
+        file = self._open(number)
+        bounds = {e: (self.plans[e].rows[1], self.plans[e].rows[1] + self.plans[e].length) for e in members}
+        start, stop = min(first for first, _ in bounds.values()), max(last for _, last in bounds.values())
+        small = {key: feature for key, feature in self.features.in_rows.items() if feature.is_column}
+        self.witnesses += file.witnesses(max(0, file.size - 8), file.size)
+        with tables.open_table(self.folder, file.name, file.size) as table:
+            groups, first_row = tables.groups_holding(table, start, stop)
+            self.witnesses += file.witnesses(max(0, file.size - 8 - table.metadata.serialized_size), file.size - 8)
+            count = table.metadata.num_rows
+            if count < stop or (not self.is_v3 and count != stop):
+                cause = f"the file has {count} rows, but the table of episodes calls for {stop}"
+                raise Damage(cause, "Correct the episode's length in meta/, or download the file again.")
+            leaves = {key: tables.leaf_of(table, key) for key in self.features.in_rows}
+            self._witness_columns(file, [tables.chunk_of(table, g, leaves[key]) for g in groups for key in small])
+            rows = tables.read_rows(table, list(small), start, stop) if small else None
+            for episode, (first, last) in bounds.items():
+                with self._blaming([episode], number):
+                    self._keep_columns(episode, small, rows and rows.slice(first - start, last - first))
+            large = {key: feature for key, feature in self.features.in_rows.items() if key not in small}
+            found: dict[str, list[np.ndarray]] = {key: [] for key in large}
+            for group in groups if large else ():
+                group_start = first_row + sum(map(len, next(iter(found.values()))))
+                group_stop = group_start + table.metadata.row_group(group).num_rows
+                inside = [e for e, (first, last) in bounds.items() if first < group_stop and last > group_start]
+                for key, feature in large.items():
+                    found[key].append(np.zeros(group_stop - group_start, LOCATOR))
+                    with self._blaming(inside, number):
+                        found[key][-1] = self._locate(file, tables.chunk_of(table, group, leaves[key]), key, feature)
+        for key, pieces in found.items():
+            locators = np.concatenate(pieces)
+            for episode, (first, last) in bounds.items():
+                self.values[episode][key] = locators[first - first_row : last - first_row]
+
+    def _locate(self, file: ScannedFile, chunk: tables.Chunk, key: str, feature: Feature) -> np.ndarray:
+        if feature.kind == "tensor":
+            return locate_tensors(file, chunk, key, feature, self.notes)
+        return locate_blobs(file, chunk, key, self.notes)
+
+    def _witness_columns(self, file: ScannedFile, chunks: list[tables.Chunk]) -> None:
+        """Parquet has no checksums, and an edit can leave the size and the footer as they were."""
+        stretches: list[list[int]] = []
+        for chunk in sorted(chunks):
+            if stretches and chunk.start <= stretches[-1][1] + _NEIGHBOURS:
+                stretches[-1][1] = chunk.stop
+            else:
+                stretches.append([chunk.start, chunk.stop])
+        for start, stop in stretches:
+            self.witnesses += file.witnesses(start, stop)
+
+    def _keep_columns(self, episode: int, small: dict[str, Feature], rows: Any) -> None:
+        plan, values = self.plans[episode], self.values[episode]
+        for key, feature in small.items():
+            is_text = feature.kind == "text"
+            values[key] = tables.texts(rows[key], key) if is_text else tables.numbers(rows[key], key, feature)
+        said = np.asarray(values.get("episode_index", plan.index)).ravel()
+        if len(others := said[said != plan.index]):
+            cause = f"the rows of episode_index {plan.index} say that they belong to episode {others[0]}"
+            raise Damage(cause, "Renumber the rows along with the files, so that they cannot meet another's video.")
+        if (np.diff(np.asarray(values.get("frame_index", []), np.int64).ravel()) < 0).any():
+            raise Damage("the rows are not in the order of their frame_index", "Sort them.")
+        if self.tasks is not None:
+            try:
+                values[TASK] = [self.tasks[number] for number in values["task_index"].tolist()]
+            except KeyError as error:
+                cause = f"task_index {error.args[0]} is not in the table of tasks"
+                raise Damage(cause, "Add the task under meta/, or correct the rows.") from None
+        elif TASK not in values:
+            values[TASK] = [plan.task.encode(errors="replace")] * plan.length
+
+    def _scan_video(self, camera: str, number: int, members: list[int]) -> None:
+        file = self._open(number)
+        track = read_track(self.folder, file.name, file.size)
+        self.witnesses += file.witnesses(*track.table)
+        for episode in members:
+            plan, values = self.plans[episode], self.values[episode]
+            _, first, count = plan.videos[camera]
+            with self._blaming([episode], number):
+                if first + count > len(track.frames):
+                    raise Damage("the video changed while it was indexed", "Try again when nothing writes to it.")
+                frames = frames_of_rows(track, first, count, plan.length, values.get("timestamp"))
+                values[camera] = found = locate_frames(file, track, frames, self.notes)
+                if episode == members[0]:  # packet sizes alone do not tell two plain or lossless videos apart
+                    self.witnesses.append(found[0].item())
+
+    def _result(self) -> Scan:
+        schema = self.features.schema
+        sound = [episode not in self.faulty for episode in range(len(self.plans))]
+        lengths = np.array([plan.length * ok for plan, ok in zip(self.plans, sound, strict=True)], np.int64)
+        kept = [values for values, length in zip(self.values, lengths, strict=True) if length]
+        columns, locators, metadata = {}, {}, {}
+        for key, feature in schema.steps.items():
+            pieces = [values[key] for values in kept]
+            if feature.is_column:
+                columns[key] = _join(feature, pieces)
+            else:
+                locators[key] = np.concatenate([np.empty(0, LOCATOR), *pieces])
+        for key, feature in schema.episode.items():
+            given = [
+                plan.extras.get(key, plan.index) if ok else None for plan, ok in zip(self.plans, sound, strict=True)
+            ]
+            if feature.kind == "text":
+                metadata[key] = _join(feature, [[str(value or "").encode(errors="replace") for value in given]])
+            else:
+                metadata[key] = np.array([value or 0 for value in given], feature.dtype)
+        faults = [Fault(tuple(episodes), *why) for why, episodes in self.faults.items() if episodes]
+        witnesses = np.array(self.witnesses, LOCATOR)
+        return Scan(lengths, columns, locators, metadata, witnesses, bytes(self.notes.content), faults)

@@ -1,0 +1,111 @@
+"""Drives a source as the index and the engine do, without either."""
+
+import io
+from typing import NamedTuple
+
+import numpy as np
+from crc32c import crc32c
+from PIL import Image
+
+from oxe_loader.sources.lerobot.source import LeRobotSource
+from oxe_loader.sources.protocol import Piece, Texts
+from oxe_loader.storage import open_folder
+
+
+class Notes(NamedTuple):
+    content: bytes
+
+    def read(self, offset, length):
+        assert offset + length <= len(self.content)
+        return self.content[offset : offset + length]
+
+
+class Problem(NamedTuple):
+    episode: int  # its ordinal in the split
+    file: str
+    cause: str
+    missing: bool
+
+
+class Opened:
+    """One split, scanned. `episodes` holds the sound ones by `episode_index`."""
+
+    def __init__(self, location, split="train"):
+        self.source = LeRobotSource(location if hasattr(location, "start_reading") else open_folder(location))
+        self.folder, self.schema = self.source.folder, self.source.schema
+        names = self.source.files()
+        sizes = {name: stat and stat.size for name, stat in zip(names, self.folder.stat(names), strict=True)}
+        self.survey = self.source.survey(sizes)
+        self.notices = "\n".join(self.survey.notices)
+        self.episodes, self.problems, self.scans = {}, [], []
+        ordinal = 0
+        for part in self.survey.splits[split]:
+            scan = self.source.scan(part, [sizes[name] for name in part.files], lambda count: None)
+            self.scans.append((part, scan))
+            assert len(scan.lengths) == part.episodes
+            assert {*scan.columns, *scan.locators} == set(self.schema.steps)
+            for fault in scan.faults:
+                assert not scan.lengths[list(fault.episodes)].any()
+                file = part.files[fault.file]
+                self.problems += [Problem(ordinal + e, file, fault.cause, fault.missing) for e in fault.episodes]
+            for place, stop in enumerate(np.cumsum(scan.lengths)):
+                if length := scan.lengths[place]:
+                    number = int(scan.metadata["episode_index"][place])
+                    self.episodes[number] = (part, scan, slice(int(stop - length), int(stop)))
+            ordinal += part.episodes
+
+    @property
+    def faulty(self):
+        return sorted({problem.episode for problem in self.problems})
+
+    def length(self, episode):
+        rows = self.episodes[episode][2]
+        return rows.stop - rows.start
+
+    def column(self, key, episode):
+        _, scan, rows = self.episodes[episode]
+        column = scan.columns[key]
+        return [column.table[i] for i in column.ids[rows]] if isinstance(column, Texts) else column[rows]
+
+    def locators(self, key, episode):
+        _, scan, rows = self.episodes[episode]
+        return scan.locators[key][rows]
+
+    def piece(self, key, episode, step):
+        part, scan, _ = self.episodes[episode]
+        offset, item, length, crc, file = self.locators(key, episode)[step].item()
+        data = self.folder.read(part.files[file], offset, length)
+        assert crc32c(data) == crc
+        return Piece(data, item, Notes(scan.notes))
+
+    def values(self, key, episode, steps):
+        return self.source.unpack(key, [self.piece(key, episode, step) for step in steps])
+
+    def value(self, key, episode, step):
+        return self.values(key, episode, [step])[0]
+
+    def check_identities(self, key, camera):
+        """Every frame alone, shuffled, and then every episode in one call."""
+        places = [(episode, step) for episode in self.episodes for step in range(self.length(episode))]
+        assert places
+        for i in np.random.default_rng(0).permutation(len(places)):
+            assert identity(self.value(key, *places[i])) == (camera, *places[i])
+        for episode in self.episodes:
+            steps = range(self.length(episode))
+            assert list(map(identity, self.values(key, episode, steps))) == [(camera, episode, s) for s in steps]
+
+
+def pixels(value):
+    if isinstance(value, Exception):
+        raise value
+    return np.asarray(Image.open(io.BytesIO(value))) if isinstance(value, bytes) else np.asarray(value)
+
+
+def identity(value):
+    """(camera, episode, frame), from the 18 blocks of a picture or a depth map of any size."""
+    picture = pixels(value)
+    height, width = picture.shape[:2]
+    centres = picture[height // 8 :: height // 4, width // 12 :: width // 6][:3, :6].reshape(18, -1).mean(axis=1)
+    threshold = {"uint8": 128, "float32": 1.6}.get(picture.dtype.name, 1600)
+    number = int("".join("1" if centre > threshold else "0" for centre in centres), 2)
+    return number >> 16, number >> 10 & 63, number & 1023
