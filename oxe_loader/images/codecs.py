@@ -14,6 +14,7 @@ from oxe_loader import limits
 from oxe_loader.checks import one_of, whole_number
 from oxe_loader.errors import ConfigError, DataError
 from oxe_loader.images import png
+from oxe_loader.images.geometry import MAX_SIDE
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -51,6 +52,8 @@ def check_pixels(height: int, width: int) -> tuple[int, int]:
         raise DataError(f"the picture is {height}x{width} and so has no pixels")
     if height * width > limits.MAX_IMAGE_PIXELS:
         raise DataError(f"the picture is {height}x{width}, over the limit of {limits.MAX_IMAGE_PIXELS:,} pixels")
+    if height > MAX_SIDE or width > MAX_SIDE:
+        raise DataError(f"the picture is {height}x{width}, over the limit of {MAX_SIDE:,} pixels a side")
     return height, width
 
 
@@ -64,19 +67,27 @@ def picture_size(picture: Picture) -> tuple[int, int]:
     if is_jpeg(data):
         return jpeg_header(data)[:2]
     if is_png(data):
-        return check_pixels(*png.read_header(data)[:2])
+        return png_header(data)[:2]
     with _opened(data) as (image, _):
         return image.height, image.width
 
 
 def decode_color(data: Picture) -> np.ndarray:
     """A picture as uint8 (H, W, 3) RGB. Alpha is dropped, and 16-bit values keep their high byte, as in TensorFlow."""
+    return decode_rgb(data, (0, 0))
+
+
+def decode_rgb(data: Picture, at_least: tuple[int, int]) -> np.ndarray:
+    """`decode_color`, but a JPEG may come out as small as `at_least`, unless that is zero."""
     if isinstance(data, np.ndarray) and is_decoded(data):
         return _as_rgb(data)
     view = encoded_bytes(data)
     if is_jpeg(view):
         jpeg_header(view)
-        return decode_jpeg(view)
+        return decode_jpeg(view, "RGB", at_least)
+    if is_png(view) and (values := png.decode_plain(view, png_header(view))) is not None:
+        values = values if values.itemsize == 1 else (values >> 8).astype(np.uint8)
+        return _as_rgb(values[:, :, :1] if values.shape[2] == 2 else values)
     with loaded(view) as image:
         if image.mode.startswith("I;16"):
             return _as_rgb((np.asarray(image) >> 8).astype(np.uint8))
@@ -98,6 +109,12 @@ def _as_rgb(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array[:, :, :3])
 
 
+def png_header(data: memoryview) -> png.Header:
+    header = png.read_header(data)
+    check_pixels(header.height, header.width)
+    return header
+
+
 def jpeg_header(data: memoryview) -> tuple[int, int, str]:
     """Height, width and colour space."""
     try:
@@ -110,7 +127,7 @@ def jpeg_header(data: memoryview) -> tuple[int, int, str]:
 def decode_jpeg(data: Any, space: str = "RGB", at_least: tuple[int, int] = (0, 0), buffer: Any = None) -> np.ndarray:
     """The fast integer DCT with smooth upsampling, which is TensorFlow's default. Check the size first."""
     try:
-        return simplejpeg.decode_jpeg(data, space, True, False, *at_least, buffer=buffer)
+        return simplejpeg.decode_jpeg(data, space, True, False, at_least[0], at_least[1], buffer=buffer)
     except (ValueError, KeyError) as error:
         raise DataError(f"the JPEG cannot be decoded ({error})") from None
 
@@ -150,9 +167,7 @@ def _opened(data: memoryview) -> Iterator[tuple[Image, _WholeFile]]:
 def loaded(data: memoryview) -> Iterator[Image]:
     """Decodes anything but JPEG with Pillow."""
     if is_png(data):
-        header = png.read_header(data)
-        check_pixels(header.height, header.width)
-        png.check_data(data, header)
+        png.check_data(data, png_header(data))
     with _opened(data) as (image, file):
         file.strict = True
         image.load()

@@ -43,11 +43,14 @@ def decode_depth(data: codecs.Picture, *, float_png: bool = False) -> np.ndarray
 
 
 def _decode_png(data: memoryview) -> np.ndarray:
-    header = png.read_header(data)
+    header = codecs.png_header(data)
     if header.color_type == png.PALETTE or header.bits < 8 or (header.bits == 16 and header.channels > 1):
         raise DataError("a depth PNG must be 8-bit or 16-bit grey")
-    with codecs.loaded(data) as image:
-        return np.array(image).astype(f"u{header.bits // 8}", copy=False)
+    values = png.decode_plain(data, header)
+    if values is None:
+        with codecs.loaded(data) as image:
+            values = np.array(image)
+    return values.astype(f"u{header.bits // 8}", copy=False)
 
 
 def _stored_values(image: Image) -> np.ndarray:

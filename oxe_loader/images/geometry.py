@@ -12,6 +12,7 @@ from oxe_loader.checks import whole_number
 from oxe_loader.errors import ConfigError
 
 FITS = ("stretch", "letterbox")
+MAX_SIDE = 65535  # JPEG's own limit, and the kernel's
 
 Taps = tuple[np.ndarray, np.ndarray]  # source indices and their float32 weights, each (outputs, taps)
 
@@ -21,7 +22,8 @@ def checked_size(size: Any) -> tuple[int, int] | None:
         return None
     if not isinstance(size, tuple | list) or len(size) != 2:
         raise ConfigError(f"The image size must be (height, width) or None, not {size!r}.")
-    height, width = whole_number("The image height", size[0], 1), whole_number("The image width", size[1], 1)
+    height = whole_number("The image height", size[0], 1, MAX_SIDE)
+    width = whole_number("The image width", size[1], 1, MAX_SIDE)
     if height * width > limits.MAX_IMAGE_PIXELS:
         raise ConfigError(f"The image size {height}x{width} is over the limit of {limits.MAX_IMAGE_PIXELS:,} pixels.")
     return height, width

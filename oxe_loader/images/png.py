@@ -1,4 +1,4 @@
-"""PNG headers, and a full check of a PNG's data.
+"""PNG: the fast path's inflating, and the checks for the kinds that Pillow decodes.
 
 Pillow fills in what is missing once any library has set its global `LOAD_TRUNCATED_IMAGES`, as several trainers do,
 so a PNG is checked here before Pillow sees it.
@@ -8,12 +8,17 @@ from __future__ import annotations
 
 import struct
 import zlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from isal import igzip_lib
 
 from oxe_loader.errors import DataError
+from oxe_loader.images import kernel
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 PALETTE = 3
+_FILTERS = bytes(range(5))
 _CHANNELS = {0: 1, 2: 3, PALETTE: 1, 4: 2, 6: 4}
 _ADAM7 = ((0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1))
 
@@ -28,6 +33,28 @@ class Header(NamedTuple):
     @property
     def channels(self) -> int:
         return _CHANNELS[self.color_type]
+
+
+def inflate(picture: Any, height: int, row_bytes: int) -> bytes | None:
+    """The filtered lines of a PNG that `kernel.probe` took; None if it is damaged, and `check_data` then says how."""
+    size = height * (row_bytes + 1)
+    inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
+    try:
+        lines = inflater.decompress(kernel.native.png_data(picture), size + 1)
+    except igzip_lib.IsalError:
+        return None
+    return lines if len(lines) == size and inflater.eof and not lines[:: row_bytes + 1].strip(_FILTERS) else None
+
+
+def decode_plain(picture: Any, header: Header) -> np.ndarray | None:
+    """The stored (H, W, channels) of a PNG, or None where the fast path does not apply. Check the size first."""
+    pixel_bytes = header.channels * header.bits // 8
+    if kernel.probe(picture)[0] != kernel.PNG or not (
+        lines := inflate(picture, header.height, header.width * pixel_bytes)
+    ):
+        return None
+    pixels = kernel.native.unfilter(kernel.kernel_name(), kernel.scratch.workspace, lines, *header[:2], pixel_bytes)
+    return np.frombuffer(pixels, f">u{header.bits // 8}").reshape(*header[:2], header.channels)
 
 
 def read_header(data: memoryview) -> Header:
@@ -53,7 +80,7 @@ def check_data(data: memoryview, header: Header) -> None:
         raise DataError("the PNG's data does not match its size")
     start = 0
     for rows, stride in passes:
-        if max(lines[start : start + rows * stride : stride]) > 4:
+        if lines[start : start + rows * stride : stride].strip(_FILTERS):
             raise DataError("the PNG's data is corrupt (unknown filter)")
         start += rows * stride
 
