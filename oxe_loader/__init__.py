@@ -1,1 +1,51 @@
-"""A fast, resumable PyTorch loader for Open X-Embodiment and LeRobot robot data."""
+"""A fast, resumable PyTorch loader for Open X-Embodiment and LeRobot robot data.
+
+The names in `__all__` are the public surface, with those of `oxe_loader.compat`. They load on first use, so that the
+command line starts without torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from oxe_loader.catalog.custom import register_dataset as register_dataset
+    from oxe_loader.catalog.mixtures import OXE_NAMED_MIXTURES as OXE_NAMED_MIXTURES
+    from oxe_loader.errors import CacheError as CacheError
+    from oxe_loader.errors import ConfigError as ConfigError
+    from oxe_loader.errors import DataError as DataError
+    from oxe_loader.errors import DatasetNotFoundError as DatasetNotFoundError
+    from oxe_loader.errors import LoaderError as LoaderError
+    from oxe_loader.errors import StorageError as StorageError
+    from oxe_loader.frames.options import ActionOptions as ActionOptions
+    from oxe_loader.frames.options import BlockOrder as BlockOrder
+    from oxe_loader.frames.options import ImageOptions as ImageOptions
+    from oxe_loader.frames.options import Replace as Replace
+    from oxe_loader.images import Augmentation as Augmentation
+    from oxe_loader.storage import Storage as Storage
+    from oxe_loader.training.frame_dataset import FrameDataset as FrameDataset
+
+__version__ = "0.1.0"
+
+_PUBLIC = {
+    "catalog.custom": ("register_dataset",),
+    "catalog.mixtures": ("OXE_NAMED_MIXTURES",),
+    "errors": ("CacheError", "ConfigError", "DataError", "DatasetNotFoundError", "LoaderError", "StorageError"),
+    "frames.options": ("ActionOptions", "BlockOrder", "ImageOptions", "Replace"),
+    "images": ("Augmentation",),
+    "storage": ("Storage",),
+    "training.frame_dataset": ("FrameDataset",),
+}
+_HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

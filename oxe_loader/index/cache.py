@@ -1,8 +1,8 @@
 """The cache folder. Every file appears whole, by rename, so a kill or a second process never leaves a bad one.
 
-    parts/<probe>/<content>     the scan of one part
-    datasets/<content>/...      what is derived from all parts of one dataset
-    seen/<stamps>               which content files with these sizes and stamps had; only this depends on paths
+parts/<probe>/<content>     the scan of one part
+datasets/<content>/...      what is derived from all parts of one dataset
+seen/<stamps>               which content files with these sizes and stamps had; only this depends on paths
 """
 
 from __future__ import annotations

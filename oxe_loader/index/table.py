@@ -41,16 +41,15 @@ class Table:
         file, split, ordinal = index.place_of(episode)
         return Damage(file, split, (ordinal,), cause, _FIX)
 
+    def finite_chunks(self, name: str) -> Iterator[np.ndarray]:
+        """All rows of `action` or `proprio`, some at a time. A state that is not finite matters only if it is used."""
+        for chunk in self.entry.chunks(name) if name in self.entry else ():
+            yield chunk if name == "action" else chunk[np.isfinite(chunk).all(axis=1)]
+
     def _summarise(self, writer: EntryWriter) -> None:
-        def actions() -> Iterator[np.ndarray]:
-            return self.entry.chunks("action") if self.action_width else iter(())
-
-        def finite_states() -> Iterator[np.ndarray]:
-            return (chunk[np.isfinite(chunk).all(axis=1)] for chunk in self.entry.chunks("proprio"))
-
-        writer.record["action"] = summarise(actions, self.action_width)
+        writer.record["action"] = summarise(lambda: self.finite_chunks("action"), self.action_width)
         if self.proprio_width:
-            writer.record["proprio"] = summarise(finite_states, self.proprio_width)
+            writer.record["proprio"] = summarise(lambda: self.finite_chunks("proprio"), self.proprio_width)
         writer.record["num_transitions"] = self.entry.shape("step")[0]
         writer.record["num_trajectories"] = self.entry.record["episodes"]
 
@@ -132,7 +131,9 @@ class _Builder:
         return steps, action, proprio, instruction
 
     def _flush(self) -> None:
-        for name, parts in zip(("step", "action", "proprio", "instruction"), zip(*self._rows, strict=True), strict=False):
+        for name, parts in zip(
+            ("step", "action", "proprio", "instruction"), zip(*self._rows, strict=True), strict=False
+        ):
             self._writer.append(name, np.concatenate(parts))
         if not self._count:
             self._writer.append("step", np.empty(0, np.int32))

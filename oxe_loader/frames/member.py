@@ -1,0 +1,103 @@
+"""One member of a mixture, open for reading. It pickles for spawned workers, and holds no recipe."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from oxe_loader.errors import ConfigError
+from oxe_loader.frames.episode_choice import split_of
+from oxe_loader.frames.features import camera_key, extra_column
+from oxe_loader.frames.normalization import Normalizer
+from oxe_loader.frames.selection import Filters, Selection
+from oxe_loader.frames.settings import Settings
+from oxe_loader.index.entry import Entry
+from oxe_loader.index.values import Values
+from oxe_loader.sources.protocol import Feature
+
+if TYPE_CHECKING:
+    from oxe_loader.frames.opening import IndexedMember
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Channel:
+    """A stored feature that samples draw on."""
+
+    key: str
+    feature: Feature
+    column: Entry  # its `values` are locators, unless `in_index`
+    per_episode: bool = False
+    flip: bool = False
+
+    @functools.cached_property
+    def in_index(self) -> bool:
+        return self.feature.is_column
+
+
+class OpenMember:
+    def __init__(self, indexed: IndexedMember, statistics: dict[str, Any], settings: Settings) -> None:
+        member, spec, index = indexed.member, indexed.spec, indexed.index
+        self.name, self.weight, self.subset = member.name, member.weight, member.subset
+        self.source, self.table, self.layout = index.source, indexed.table, indexed.layout
+        self.content_key, self.left_out = index.key, indexed.left_out
+        self.statistics = statistics
+        self.action_normalizer = Normalizer(settings.normalization, statistics["action"])
+        self.proprio_normalizer = (
+            Normalizer(settings.normalization, statistics["proprio"]) if settings.proprio else None
+        )
+        self.values = Values(index)
+        self.split = split_of(member, settings, index.splits)
+        filters = Filters.of(self.split, member.subset, settings, self.layout, spec.idle_filter, statistics)
+        self.selection = Selection(index, self.table, filters)
+        self._report_selection()
+
+        def picture(name: str, depth: bool = False) -> Channel | None:
+            key = camera_key(name, spec, self.source.schema, depth=depth)
+            if key is None:
+                return None
+            flip = member.flip_colors and key in spec.bgr_keys
+            return Channel(key, self.source.schema.steps[key], index.column(f"step/{key}"), flip=flip)
+
+        def extra(key: str) -> Channel:
+            column, schema = extra_column(key, self.source.schema) or "", self.source.schema
+            per_episode = column.startswith("episode/")
+            return Channel(
+                key, (schema.episode if per_episode else schema.steps)[key], index.column(column), per_episode
+            )
+
+        # Swapping is augmentation: evaluation in file order sees each camera in its own role.
+        pair = spec.swapped_cameras if settings.shuffle else None
+        partners = dict([pair, pair[::-1]]) if pair and all(role in spec.cameras for role in pair) else {}
+        self.cameras: dict[str, list[Channel]] = {  # empty if absent; two if the role is drawn per sample
+            name: [channel for role in (name, partners.get(name)) if role and (channel := picture(role))]
+            for name in settings.cameras
+        }
+        self.depth = {name: [found] if (found := picture(name, depth=True)) else [] for name in settings.images.depth}
+        self.extra = {key: extra(key) for key in settings.extra}
+
+    @property
+    def frames(self) -> int:
+        return self.selection.frames
+
+    def raw_rows(self, located: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Rows of the step columns, for table rows (N, W) of the episodes that `Selection.locate` gave."""
+        return located["raw_start"][:, None] + self.table.entry.take("step", rows)
+
+    def _report_selection(self) -> None:
+        skipped = ", ".join(f"{count:,} {cause}" for cause, count in self.selection.skipped.items())
+        if not self.frames:
+            cause = f"having skipped {skipped}" if skipped else "as it is empty"
+            unlabelled = "unlabelled episodes" in self.selection.skipped
+            fix = "Pass skip_unlabeled=False to use those." if unlabelled else "Choose another split or subset."
+            where = f"{self.source.folder.url}: split {self.split!r} of {self.name!r}"
+            raise ConfigError(f"{where} has no usable frames, {cause}. {fix}")
+        if skipped:
+            _log.warning(
+                "%s: using %s frames of split %r; skipped %s", self.name, f"{self.frames:,}", self.split, skipped
+            )

@@ -1,0 +1,180 @@
+"""Plans, reads ahead and decodes on threads, and hands blocks over in the order that they were asked for."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from oxe_loader.frames.member import OpenMember
+from oxe_loader.frames.planning import Plan, Planner
+from oxe_loader.frames.settings import Settings
+from oxe_loader.images import Renderer
+from oxe_loader.sampling.order import Order
+from oxe_loader.stream.block import Block, SampleLayout
+from oxe_loader.stream.buffers import Allocate
+from oxe_loader.stream.job import Failure, Job
+from oxe_loader.stream.replacing import Replacer
+from oxe_loader.stream.sizes import Sizes
+from oxe_loader.stream.windows import Windows
+
+Positions = range | Sequence[int] | np.ndarray
+
+_FIRST_PLAN = 64  # samples planned at once: few at first, for a quick start, then more, to spread NumPy's overhead
+_LARGEST_PLAN = 4096
+_PLAN_VALUES = 2**21
+_JOBS_PER_THREAD = 3
+_READS_PER_CONNECTION = 4
+
+
+@dataclass
+class _Work:
+    """One block on its way."""
+
+    plan: Plan
+    jobs: list[Job]
+    block: Block | None = None
+    futures: list[Future[dict[int, Failure]]] = field(default_factory=list)
+
+
+class Pipeline:
+    def __init__(self, members: Sequence[OpenMember], settings: Settings) -> None:
+        self._members, self._settings = members, settings
+        self.planner = Planner(members, settings)
+        views = self.planner.views
+        self.sizes = Sizes(views, members)
+        self.layout = _layout(members, settings, self.planner)
+        images, channels_first = settings.images, not settings.peer.channels_last
+        self._renderers = [
+            Renderer(view.size, fit=images.fit, channels_first=channels_first, scaled_decode=images.scaled_decode)
+            for view in views
+        ]
+        values = (settings.chunk + settings.history) * self.planner.action_width
+        self._largest_plan = max(_FIRST_PLAN, min(_LARGEST_PLAN, _PLAN_VALUES // values))
+
+    def load(self, positions: np.ndarray, order: Order, replacer: Replacer, allocate: Allocate = np.empty) -> Block:
+        """One block, on this thread."""
+        block, failures = self._load(positions, *order.locate(positions), allocate)
+        replacer.settle(block, failures, self._load)
+        return block
+
+    def run(
+        self,
+        batches: Iterable[Positions],
+        order: Order,
+        replacer: Replacer,
+        threads: int,
+        allocate: Allocate,
+        windows: Windows | None,
+    ) -> Generator[Block, None, None]:
+        pool, owner = ThreadPoolExecutor(threads, "oxe-decode"), os.getpid()
+        reading: deque[_Work] = deque()
+        decoding: deque[_Work] = deque()
+
+        def submit(work: _Work) -> _Work:
+            work.block = self._empty_block(work.plan, allocate)
+            work.futures = [pool.submit(*call) for call in self._calls(work.jobs, work.block)]
+            return work
+
+        # Windows read ahead by themselves.
+        connections = 0 if windows else max(member.source.folder.concurrency for member in self._members)
+        started = (
+            _Work(plan, self._jobs(plan, places, windows)) for plan, places in self._plans(batches, order, windows)
+        )
+        read = _ahead(started, reading, connections * _READS_PER_CONNECTION, lambda work: len(work.plan))
+        try:
+            for work in _ahead(map(submit, read), decoding, threads * _JOBS_PER_THREAD, lambda work: len(work.jobs)):
+                failures = {place: failure for future in work.futures for place, failure in future.result().items()}
+                assert work.block is not None
+                replacer.settle(work.block, failures, self._load)
+                yield work.block
+        finally:
+            if os.getpid() == owner:  # a forked copy has none of the threads, and may find their locks held
+                pool.shutdown(wait=False, cancel_futures=True)
+                for job in (job for work in reading for job in work.jobs):
+                    job.cancel()
+                if windows:
+                    windows.cancel()
+
+    def _plans(
+        self, batches: Iterable[Positions], order: Order, windows: Windows | None
+    ) -> Iterator[tuple[Plan, list]]:
+        remaining, wanted = iter(batches), _FIRST_PLAN
+        while True:
+            taken, count = [], 0
+            while count < wanted and (batch := next(remaining, None)) is not None:
+                taken.append(as_positions(batch))
+                count += len(batch)
+            if not taken:
+                return
+            positions = np.concatenate(taken)
+            plan = self.planner.plan(positions, *order.locate(positions))
+            places, first = windows.places(positions) if windows else [], 0
+            for own in taken:
+                yield plan[first : first + len(own)], places[first : first + len(own)]
+                first += len(own)
+            wanted = min(4 * wanted, self._largest_plan)
+
+    def _jobs(self, plan: Plan, places: list, windows: Windows | None) -> list[Job]:
+        held = [windows.at(*place) for place in places] if windows else None
+        size, views = self.sizes.samples_per_job, self.planner.views
+        if len(plan) <= size:
+            return [Job(plan, views, self._members, held)]
+        spans = [slice(first, first + size) for first in range(0, len(plan), size)]
+        return [Job(plan[span], views, self._members, held and held[span]) for span in spans]
+
+    def _calls(self, jobs: Sequence[Job], block: Block) -> Iterator[tuple]:
+        for number, job in enumerate(jobs):
+            yield job.run, block, number * self.sizes.samples_per_job, self._renderers, self._settings.images
+
+    def _load(
+        self, positions: np.ndarray, members: np.ndarray, frames: np.ndarray, allocate: Allocate = np.empty
+    ) -> tuple[Block, dict[int, Failure]]:
+        plan = self.planner.plan(positions, members, frames)
+        block, failures = self._empty_block(plan, allocate), {}
+        for run, *arguments in self._calls(self._jobs(plan, [], None), block):
+            failures.update(run(*arguments))
+        return block, failures
+
+    def _empty_block(self, plan: Plan, allocate: Allocate) -> Block:
+        pictures = []
+        for number, view in enumerate(self.planner.views):
+            size = self.sizes.of(number, plan.arrays["member"])
+            channels, dtype = (1, np.float32) if view.group == "depth" else (3, np.uint8)
+            shape = (*size, channels) if self._settings.peer.channels_last else (channels, *size)
+            pictures.append(allocate((len(plan), view.slots, *shape), dtype))
+        present = [locators["length"] > 0 for locators in plan.locators]
+        return Block(self.layout, plan.arrays, pictures, present, np.zeros(len(plan), bool))
+
+
+def as_positions(batch: Positions) -> np.ndarray:
+    return np.arange(batch.start, batch.stop, batch.step) if isinstance(batch, range) else np.array(batch, np.int64)
+
+
+def _ahead(items: Iterable[_Work], queue: deque[_Work], amount: int, size: Callable[[_Work], int]) -> Iterator[_Work]:
+    """Yields each item once `amount` more have been begun behind it."""
+    behind = 0
+    for item in items:
+        behind += size(item) if queue else 0
+        queue.append(item)
+        while queue and behind >= amount:
+            first = queue.popleft()
+            behind -= size(queue[0]) if queue else 0
+            yield first
+    while queue:
+        yield queue.popleft()
+
+
+def _layout(members: Sequence[OpenMember], settings: Settings, planner: Planner) -> SampleLayout:
+    masked = {view.group for view in planner.views if not all(view.channels(member) for member in members)}
+    if len(settings.cameras) > 1 or settings.peer.absent_cameras:
+        masked |= {"images", "goal_images"}
+    if len(settings.images.depth) > 1:
+        masked.add("depth")
+    tensors = ["observation_mask", "actions", "action_mask"]
+    tensors += ["proprio"] * settings.proprio + ["proprio_mask"] * planner.pads_proprio
+    return SampleLayout([member.name for member in members], planner.views, frozenset(masked), tensors, settings.extra)

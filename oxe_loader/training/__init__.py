@@ -1,0 +1,1 @@
+"""The torch side: datasets, the DataLoader, checkpoints and processors."""
