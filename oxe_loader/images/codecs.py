@@ -120,7 +120,7 @@ def jpeg_header(data: memoryview) -> tuple[int, int, str]:
     try:
         height, width, space, _ = simplejpeg.decode_jpeg_header(data)
     except (ValueError, KeyError) as error:
-        raise DataError(f"the JPEG's header cannot be read ({error})") from None
+        raise DataError(f"the JPEG cannot be decoded ({error})") from None
     return *check_pixels(height, width), space
 
 

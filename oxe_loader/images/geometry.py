@@ -77,9 +77,10 @@ def crop_taps(length: int, start: float, stop: float) -> Taps:
 def resample(values: np.ndarray, rows: Taps, columns: Taps) -> np.ndarray:
     """Filters the first two axes of `values`, in float32."""
     for indices, weights in (rows, columns):
-        # A NaN in a depth map must not spread through taps that have no weight.
+        # NaN and infinity in a depth map must not spread through taps without weight, and infinity times 0 is NaN.
         heaviest = np.take_along_axis(indices, weights.argmax(axis=1)[:, None], axis=1)
         indices = np.where(weights == 0, heaviest, indices)
+        weights = np.where(weights == 0, np.float32(1e-20), weights)
         total = np.zeros((len(indices), *values.shape[1:]), np.float32)
         for index, weight in zip(indices.T, weights.T, strict=True):
             total += values[index] * weight.reshape(-1, *[1] * (values.ndim - 1))

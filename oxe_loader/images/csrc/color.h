@@ -1,4 +1,4 @@
-/* Contrast, saturation and hue on lanes of grey levels times 32, without a round trip through HSV. */
+/* Contrast, saturation and hue on lanes of grey levels times 32, without dividing to find the hue. */
 #include <math.h>
 
 #define WHITE (255 * 32)
@@ -40,19 +40,27 @@ INLINE Vector divide(Vector a, Vector b) {
     return (Vector)((even & 0xFFFF) | odd << 16);
 }
 
-/* Takes red, green and blue times four, and gives whole grey levels. */
-INLINE void apply_jitter(const Jitter *jitter, Vector color[3]) {
-    const Vector zero = {0};
+/* Hue counts from green, and a sixth of a turn is as long as the chroma: -3 to 3 of them, and up to 4 once shifted. */
+typedef struct {
+    Vector hue, chroma, value;
+} Hsv;
+
+/* Takes levels times 128. */
+INLINE Hsv contrast_and_hue(const Jitter *jitter, Vector red, Vector green, Vector blue) {
+    Vector color[3] = {red, green, blue}, zero = {0};
     UNROLLED for (int c = 0; c < 3; c++)
         color[c] = clamp(scale(color[c], jitter->contrast) + jitter->offsets[c], zero, splat(WHITE));
-    Vector red = color[0], green = color[1], blue = color[2];
+    red = color[0], green = color[1], blue = color[2];
     Vector value = maximum(maximum(red, green), blue), chroma = value - minimum(minimum(red, green), blue);
     Vector twice = chroma + chroma;
-
-    /* Hue, from green, with a sixth of a turn as long as the chroma: -3 to 3 of them, and up to 4 once shifted. */
     Vector hue = choose(equal(value, red), green - blue - twice, red - green + twice);
-    hue = choose(equal(value, green), blue - red, hue) + scale(chroma, jitter->hue);
-    /* How far each channel lies below the value is piecewise linear in that. */
+    return (Hsv){choose(equal(value, green), blue - red, hue) + scale(chroma, jitter->hue), chroma, value};
+}
+
+/* Gives whole grey levels. */
+INLINE void saturate(const Jitter *jitter, Hsv hsv, Vector color[3]) {
+    const Vector hue = hsv.hue, chroma = hsv.chroma, value = hsv.value, twice = chroma + chroma, zero = {0};
+    /* How far each channel lies below the value is piecewise linear in the hue. */
     Vector drops[3] = {
         twice - magnitude(hue - chroma),
         magnitude(hue) - chroma,

@@ -10,12 +10,18 @@ typedef struct {
     int first_byte, tiles; /* the part of each source row that the crop needs */
 } Plan;
 
+/* The address may lie outside the picture: a prefetch never faults. */
+INLINE void prefetch(const void *base, size_t offset, size_t bytes) {
+    for (size_t i = 0; i < bytes; i += 64) __builtin_prefetch((const void *)((uintptr_t)base + offset + i));
+}
+
 INLINE void widen_tile(Pixels source, int byte, int first_row, int rows, Vector *out) {
     size_t size = (source.height - 1) * source.stride + (size_t)source.width * 3;
     size_t at = first_row * source.stride + byte;
     for (int row = 0; row < rows; row++, at += source.stride, out += TILE_VECTORS) {
         uint8_t padded[TILE];
         const uint8_t *in = source.data + at;
+        prefetch(in, TILE, TILE); /* the CPU does not foresee a walk down so many rows */
         if (__builtin_expect(at + TILE > size, 0)) in = memcpy(memset(padded, 0, TILE), in, size - at);
         UNROLLED for (int i = 0; i < TILE_VECTORS; i++) out[i] = widen(in + i * LANES) << 7;
     }
@@ -33,7 +39,7 @@ INLINE void filter(const Axis *axis, int output, const Vector *in, int stride, i
     const uint32_t *weights = axis->narrow + row;
     Vector totals[8], weight = splat_pair(weights[0]);
     UNROLLED for (int i = 0; i < count; i++) totals[i] = scale(in[i], weight);
-    for (int k = 1; k < axis->taps; k++) {
+    _Pragma("GCC unroll 4") for (int k = 1; k < axis->taps; k++) {
         in += stride;
         weight = splat_pair(weights[k]);
         UNROLLED for (int i = 0; i < count; i++) totals[i] += scale(in[i], weight);
@@ -125,14 +131,26 @@ OUTLINE void write_band(const Vector *band, const Jitter *planned, bool flip, Ta
         inputs[c] = flip ? 2 - jitter.inputs[c] : jitter.inputs[c];
         outs[c] = block + jitter.outputs[c] * (planar ? 16 : 1);
     }
-    for (int left = 0; left < target.width; left += 16) {
+    for (int left = 0; left < target.width; left += 16, band += 3 * 16) {
         int count = at_most(target.width - left, 16);
-        for (int x = 0; x < count; x++, band += 3) {
-            Vector color[3] = {band[inputs[0]], band[inputs[1]], band[inputs[2]]};
-            if (planned) apply_jitter(&jitter, color);
-            UNROLLED for (int c = 0; c < 3; c++) outs[c][x * step] = color[c];
-        }
         uint8_t *out = target.data + top * target.stride + left * step;
+        for (int row = 0; row < rows && (!planar || left % 64 == 0); row++)
+            for (int c = 0; c < (planar ? 3 : 1); c++) prefetch(out, c * target.plane_stride + row * target.stride + 64, 1);
+        if (planned) {
+            /* Two short loops keep the CPU fuller than one long chain of dependent steps. */
+            Hsv colors[16];
+            for (int x = 0; x < count; x++) {
+                const Vector *in = band + 3 * x;
+                colors[x] = contrast_and_hue(&jitter, in[inputs[0]], in[inputs[1]], in[inputs[2]]);
+            }
+            for (int x = 0; x < count; x++) {
+                Vector color[3];
+                saturate(&jitter, colors[x], color);
+                UNROLLED for (int c = 0; c < 3; c++) outs[c][x * step] = color[c];
+            }
+        } else {
+            for (int x = 0; x < count; x++) UNROLLED for (int c = 0; c < 3; c++) outs[c][x * step] = band[3 * x + inputs[c]];
+        }
         for (int part = 0; part < 3; part++) {
             int bytes = planar ? count : 3 * count - 16 * part;
             if (bytes > 0)

@@ -5,6 +5,13 @@
 
 #include "kernel.h"
 
+/* Fused multiply-adds would round differently on the CPUs that have them. */
+#ifdef __clang__
+#pragma STDC FP_CONTRACT OFF
+#else
+#pragma GCC optimize("fp-contract=off")
+#endif
+
 #define PI 3.14159265358979323846
 #define NEGLIGIBLE (1.0 / 1024) /* weight that may be dropped from each end: a quarter of a grey level at worst */
 
