@@ -106,8 +106,8 @@ class DamagePolicy:
         if replace and _count(unexpected) > replace.max_episode_share * episodes:
             raise DataError(
                 f"{_count(unexpected)} of the {episodes} episodes of {self._member.name!r} are damaged, which is over "
-                f"the ceiling of {replace.max_episode_share:.0%}; on_error=Replace(max_episode_share=...) sets another. "
-                f"The first: {unexpected[0].error()}"
+                f"the ceiling of {replace.max_episode_share:.0%}; on_error=Replace(max_episode_share=...) sets "
+                f"another. The first: {unexpected[0].error()}"
             )
         return _count(found)
 

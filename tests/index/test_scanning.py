@@ -1,0 +1,171 @@
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from oxe_loader import CacheError, DataError
+from oxe_loader.frames.settings import Settings
+from oxe_loader.index import parts
+from oxe_loader.sources.rlds.source import RldsSource
+from oxe_loader.stream.engine import Engine
+from tests.toy_data import write_toy
+
+LENGTHS = (4,) * 16
+
+
+def stream(root, cache):
+    engine = Engine(root, "toy", Settings(cache_dir=cache, image_size=None, normalization=None))
+    block = engine.load(range(engine.epoch_length))
+    return block.pictures[0].tobytes(), block.arrays["actions"].tobytes(), engine.members[0].content_key
+
+
+@pytest.fixture
+def scans(monkeypatch):
+    """The names of the shards that were scanned."""
+    names, scan = [], RldsSource.scan
+    monkeypatch.setattr(RldsSource, "scan", lambda self, part, *rest: names.append(part.files[0]) or scan(self, part, *rest))
+    return names
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    monkeypatch.setattr(parts, "_RESCAN_BYTES", 0)
+
+
+def files_below(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_warm_start_scans_nothing_and_the_dataset_folder_is_untouched(tmp_path, scans):
+    write_toy(tmp_path / "data", "toy", lengths=LENGTHS)
+    before = files_below(tmp_path / "data")
+    assert stream(tmp_path / "data", tmp_path / "cache") == stream(tmp_path / "data", tmp_path / "cache")
+    assert len(scans) == 8 and files_below(tmp_path / "data") == before
+
+
+def test_a_copied_index_serves_moved_data_without_a_scan(tmp_path, scans, as_if_large):
+    write_toy(tmp_path / "data", "toy", lengths=LENGTHS)
+    first = stream(tmp_path / "data", tmp_path / "cache")
+    shutil.copytree(tmp_path / "cache", tmp_path / "other-cache")
+    shutil.copytree(tmp_path / "data", tmp_path / "other-data")
+    shutil.rmtree(tmp_path / "data")
+    assert stream(tmp_path / "other-data", tmp_path / "other-cache") == first
+    assert len(scans) == 8
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_a_change_in_the_middle_of_a_shard_of_the_same_size_is_seen(tmp_path, request, large):
+    if large:
+        request.getfixturevalue("as_if_large")
+    options = {"lengths": (4, 4, 4), "episodes_per_shard": 3}
+    folder = write_toy(tmp_path / "a", "toy", **options)
+    first = stream(tmp_path / "a", tmp_path / "cache")
+    other = write_toy(tmp_path / "b", "toy", instruction=lambda e: f"do {'task' if e != 1 else 'tusk'} {e}", **options)
+    (shard,), (changed,) = folder.glob("*tfrecord*"), other.glob("*tfrecord*")
+    assert shard.stat().st_size == changed.stat().st_size and shard.read_bytes()[-64:] == changed.read_bytes()[-64:]
+    shard.write_bytes(changed.read_bytes())
+    assert stream(tmp_path / "a", tmp_path / "cache")[2] != first[2]
+
+
+def test_a_grown_dataset_has_only_its_new_shards_read(tmp_path, scans, as_if_large):
+    folder = write_toy(tmp_path / "data", "toy", lengths=LENGTHS)
+    stream(tmp_path / "data", tmp_path / "cache")
+    shutil.rmtree(folder)
+    write_toy(tmp_path / "data", "toy", lengths=(*LENGTHS, 3, 3))
+    scans.clear()
+    assert stream(tmp_path / "data", tmp_path / "cache") == stream(tmp_path / "data", tmp_path / "fresh")
+    assert scans[0].endswith("00008-of-00009") and len(scans) == 1 + 9
+
+
+def test_a_repaired_shard_is_read_again(tmp_path, as_if_large):
+    shard = sorted(write_toy(tmp_path, "toy").glob("*tfrecord*"))[0]
+    sound = shard.read_bytes()
+    shard.write_bytes(sound[:100] + bytes([sound[100] ^ 1]) + sound[101:])
+    for _ in range(2):
+        with pytest.raises(DataError, match=shard.name):
+            stream(tmp_path, tmp_path / "cache")
+    shard.write_bytes(sound)
+    assert stream(tmp_path, tmp_path / "cache") == stream(tmp_path, tmp_path / "fresh")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_damage_to_the_cache_is_mended(tmp_path, seed):
+    write_toy(tmp_path / "data", "toy")
+    first, chance = stream(tmp_path / "data", tmp_path / "cache"), random.Random(seed)
+    for path, content in files_below(tmp_path / "cache").items():
+        place = chance.randrange(len(content) + 1)
+        damages = [content, b"", content[:place], content[:place] + b"\xff" + content[place + 1 :], None]
+        path.unlink() if (damaged := chance.choice(damages)) is None else path.write_bytes(damaged)
+    assert stream(tmp_path / "data", tmp_path / "cache") == first
+
+
+SCANNER = """
+import json, os, signal, sys, time
+from oxe_loader.frames.settings import Settings
+from oxe_loader.sources.rlds.source import RldsSource
+from oxe_loader.stream.engine import Engine
+
+root, cache, mode = sys.argv[1:]
+scanned, scan = [], RldsSource.scan
+
+def watched(self, part, *rest):
+    scanned.append(part.files[0])
+    if mode == "die" and len(scanned) == 6:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if mode == "share":  # hold the first shard until the other process has one too
+        open(f"{root}/began-{os.getpid()}", "w").close()
+        deadline = time.monotonic() + 120
+        while sum(name.startswith("began") for name in os.listdir(root)) < 2 and time.monotonic() < deadline:
+            time.sleep(0.01)
+    return scan(self, part, *rest)
+
+RldsSource.scan = watched
+if mode == "full":
+    import resource
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+Engine(root, "toy", Settings(cache_dir=cache))
+print(json.dumps(scanned))
+"""
+
+
+def scanner(tmp_path, mode):
+    command = [sys.executable, "-c", SCANNER, tmp_path / "data", tmp_path / "cache", mode]
+    env = {**os.environ, "LOCAL_WORLD_SIZE": "1024"}  # one thread each
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env)
+
+
+def test_a_killed_scan_continues(tmp_path, scans):
+    write_toy(tmp_path / "data", "toy", lengths=LENGTHS)
+    killed = scanner(tmp_path, "die")
+    killed.communicate()
+    assert killed.returncode == -signal.SIGKILL
+    resumed = stream(tmp_path / "data", tmp_path / "cache")
+    assert len(scans) == 3
+    assert resumed == stream(tmp_path / "data", tmp_path / "fresh")
+
+
+def test_processes_share_a_scan(tmp_path):
+    write_toy(tmp_path / "data", "toy", lengths=LENGTHS)
+    first, second = (json.loads(one.communicate()[0]) for one in [scanner(tmp_path, "share") for _ in range(2)])
+    assert first and second and len(set(first + second)) == len(first + second) == 8
+    assert stream(tmp_path / "data", tmp_path / "cache") == stream(tmp_path / "data", tmp_path / "fresh")
+
+
+def test_a_disk_that_takes_no_more_is_named_and_leaves_no_bad_cache(tmp_path):
+    write_toy(tmp_path / "data", "toy")
+    _, errors = scanner(tmp_path, "full").communicate()
+    assert "CacheError" in errors and str(tmp_path / "cache") in errors and "Free some space" in errors
+    assert stream(tmp_path / "data", tmp_path / "cache") == stream(tmp_path / "data", tmp_path / "fresh")
+
+
+def test_a_cache_that_is_a_file_is_named(tmp_path):
+    write_toy(tmp_path, "toy")
+    (tmp_path / "cache").write_text("")
+    with pytest.raises(CacheError, match="cache_dir"):
+        stream(tmp_path, tmp_path / "cache")
