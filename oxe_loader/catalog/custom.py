@@ -47,6 +47,7 @@ def register_dataset(
     and any of `state`, `instruction` and `steps` (the raw steps that its rows stand for, if not all).
 
     `settings` are a spec's keys, such as `cameras={"primary": "observation/image"}` and `absolute=[6]`.
+    Edits to the function rebuild the index. If it also reads a file, pass `fingerprint=`, a text that you change.
     """
     origin = f"register_dataset({name!r})"
     if not isinstance(name, str) or not name.strip():

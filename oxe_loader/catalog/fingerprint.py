@@ -7,9 +7,10 @@ count. It is the same in every process, and on every machine with the same minor
 
 from __future__ import annotations
 
+import copyreg
 import dis
+import functools
 import hashlib
-import importlib
 import importlib.util
 import sys
 import sysconfig
@@ -18,6 +19,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+
+from oxe_loader.errors import ConfigError
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _NAMED = (types.FunctionType, types.BuiltinFunctionType, type, np.ufunc)
@@ -33,9 +36,15 @@ def digest(*parts: object) -> str:
 
 def fingerprint(function: Any) -> str:
     inner = function
-    while hasattr(inner, "func"):  # partials
+    while isinstance(inner, functools.partial):
         inner = inner.func
-    return _Walk(str(getattr(inner, "__module__", "")).partition(".")[0]).visit(function)
+    try:
+        return _Walk(str(getattr(inner, "__module__", "")).partition(".")[0]).visit(function)
+    except RecursionError:
+        raise ConfigError(
+            f"{function!r} reaches too many objects for its edits to be tracked. "
+            'Register it with fingerprint="1", and change that text whenever you change the function.'
+        ) from None
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
@@ -109,7 +118,11 @@ class _Walk:
         return self._instance(value)
 
     def _code(self, code: types.CodeType) -> Any:
-        steps = [(step.opname, self.visit(step.argval)) for step in dis.get_instructions(code)]
+        steps = [
+            # Python 3.11 leaves the names of keyword arguments out of `argval`.
+            (step.opname, self.visit(code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval))
+            for step in dis.get_instructions(code)
+        ]
         arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         return arguments, steps, getattr(code, "co_exceptiontable", b"")
 
@@ -156,7 +169,8 @@ class _Walk:
     def _instance(self, value: Any) -> Any:
         """An object counts by its class and by what a copy of it would be made from."""
         try:
-            recipe = value.__reduce_ex__(4)
+            reduce = copyreg.dispatch_table.get(type(value))
+            recipe = reduce(value) if reduce else value.__reduce_ex__(4)
         except Exception:  # locks, open files and the like
             recipe = (None, getattr(value, "__dict__", None) if self._is_users(type(value).__module__) else None)
         state = [recipe] if isinstance(recipe, str) else recipe[1:]

@@ -11,22 +11,20 @@ from typing import Any, TypeVar
 
 from oxe_loader.catalog import inference, operations
 from oxe_loader.catalog.blueprint import Blueprint, Dimensions, Steps
-from oxe_loader.catalog.columns import Columns, Misfit, Stored, describe, find_key, total_width, width_of
+from oxe_loader.catalog.columns import Columns, Misfit, describe, find_key, total_width, width_of
 from oxe_loader.catalog.custom import registered_spec
 from oxe_loader.catalog.datasets import find_entry
 from oxe_loader.catalog.datasets.entry import Entry
 from oxe_loader.catalog.fingerprint import digest, fingerprint
 from oxe_loader.catalog.inference import Guess
 from oxe_loader.catalog.member import Member
-from oxe_loader.catalog.proposal import propose_spec, with_proposal
+from oxe_loader.catalog.proposal import propose_field, propose_spec
 from oxe_loader.catalog.recipes import FunctionRecipe, Recipe, SuccessTest
 from oxe_loader.catalog.spec import DatasetSpec, Fork
 from oxe_loader.catalog.spec_files import SPEC_FILE, load_spec, parse_spec
-from oxe_loader.catalog.values import Value, parse_yaml
+from oxe_loader.catalog.values import FORMAT_VERSION, Value, parse_yaml
 from oxe_loader.errors import ConfigError
 from oxe_loader.sources.protocol import Source
-
-__all__ = ["fit_spec", "propose_spec"]
 
 T = TypeVar("T")
 
@@ -39,35 +37,37 @@ def fit_spec(member: Member, source: Source, *, fork: Fork | None = None, propri
         entry = find_entry(own.like, source.schema)
     elif source.format == "rlds" and (own is None or (own.action is None and own.function is None)):
         entry = find_entry(member.name, source.schema) or find_entry(source.name, source.schema)
-    return _Fitting(member.name, source, own, entry and entry.for_fork(fork)).spec(proprio)
+    return _Fitting(member.name, source, own, entry and entry.for_fork(fork), proprio).spec()
 
 
 def _own_spec(member: Member, source: Source) -> Blueprint | None:
     if member.spec is not None:
         return load_spec(Value(member.spec, f"the spec of {member.name}", "spec"))
-    registered = registered_spec(member.name) or registered_spec(source.name)
-    if registered is None and source.folder.exists(SPEC_FILE):
+    if registered := registered_spec(member.name):
+        return registered
+    if source.folder.exists(SPEC_FILE):
         return parse_spec(parse_yaml(source.folder.read_all(SPEC_FILE), source.folder.describe(SPEC_FILE)))
-    return registered
+    return registered_spec(source.name)  # last, because a converted copy keeps this name but not the features
 
 
 class _Fitting:
     """What a user wrote must fit. Of what the catalog says, only the action must: copies of a dataset vary."""
 
-    def __init__(self, name: str, source: Source, own: Blueprint | None, entry: Entry | None) -> None:
+    def __init__(self, name: str, source: Source, own: Blueprint | None, entry: Entry | None, proprio: bool) -> None:
         self.name, self.source, self.schema, self.entry = name, source, source.schema, entry
         self.own = own or Blueprint(origin="catalog" if entry else "inferred")
         self.plan = self.own.over(entry.blueprint) if entry else self.own
+        self.needs_state = proprio and self.plan.function is None
         self.inferred: list[str] = []
         self.remarks: list[str] = []
 
-    def spec(self, needs_state: bool) -> DatasetSpec:
+    def spec(self) -> DatasetSpec:
         plan = self.plan
         action = () if plan.function else self._checked("action", self._action)
-        state = self._state(needs_state and plan.function is None)
-        instruction = self._checked("instruction", self._instruction)
         cameras = self._checked("cameras", self._cameras)
         depth = self._checked("depth", lambda: self._depth(cameras))
+        instruction = self._checked("instruction", self._instruction)
+        state = self._state()
         absolute, unnormalized = self._dimensions(action)
         recipe = Recipe(action, state, instruction, plan.steps or Steps(), bool(plan.code_points))
         identity = [str(operations.REVISION), str(recipe)]
@@ -82,7 +82,7 @@ class _Fitting:
             depth=depth,
             absolute=absolute,
             unnormalized=unnormalized,
-            relative_to=self._checked("relative_to", lambda: self._relative_to(action, state, absolute)),
+            relative_to=self._checked("relative_to", lambda: self._relative_to(action, state)),
             swapped_cameras=self._checked("swapped_cameras", lambda: self._swapped(cameras)),
             idle_filter=bool(plan.idle_filter),
             bgr_keys=self._checked("bgr", self._bgr),
@@ -110,7 +110,21 @@ class _Fitting:
             problem = f"The catalog's {field} for {self.entry.name} does not fit {data}: {cause}"
         else:
             problem = f"Cannot tell how to read {data}: {cause}"
-        return ConfigError(with_proposal(problem, self.name, self.source))
+        return ConfigError(f"{problem}\n{self._proposal(field)}")
+
+    def _proposal(self, field: str) -> str:
+        """What to paste, last in the message. It replaces neither the user's own spec nor a recipe that fits."""
+        if self.own.places or self.own.function:
+            return f"Check this, and add it to the spec ({self.own.origin}):\n\n{propose_field(self.source, field)}"
+        if self.entry is not None and field != "action":
+            spec = f"version: {FORMAT_VERSION}\nlike: {self.entry.name}\n{propose_field(self.source, field)}"
+        else:
+            spec = propose_spec(self.source, needs_state=self.needs_state)
+        return (
+            "Check the spec below and save it as spec.yaml. Then call "
+            f'oxe_loader.register_dataset({self.name!r}, spec="spec.yaml"), or name it under `spec` in a mixture.\n\n'
+            f"{spec}"
+        )
 
     def _accept(self, label: str, guess: Guess[T], show: Callable[[Any], str]) -> T:
         if guess.doubt:
@@ -136,18 +150,18 @@ class _Fitting:
             )
         return action
 
-    def _state(self, is_needed: bool) -> tuple[Columns, ...]:
+    def _state(self) -> tuple[Columns, ...]:
         label = "state, unless the function gives one" if self.plan.function else "state"
         try:
             if self.plan.state is None:
                 return self._columns(self._accept(label, inference.infer_state(self.schema), describe))
-            if is_needed and not self.plan.state:
+            if self.needs_state and not self.plan.state:
                 raise Misfit("it is empty, but the state was asked for. Name one, or pass proprio=False.")
             return self._columns(self.plan.state)
         except Misfit as misfit:
             if self._is_own("state"):
                 raise self._error("state", str(misfit)) from None
-            if is_needed:
+            if self.needs_state:
                 raise self._error("state", f"{misfit} With proprio=False, no state is needed.") from None
             return ()
 
@@ -219,23 +233,18 @@ class _Fitting:
                 raise self._error(field, f"the action has dimensions 0 to {width - 1}, and no {outside[0]}.")
         return absolute, unnormalized or ()
 
-    def _relative_to(
-        self, action: tuple[Columns, ...], state: tuple[Columns, ...], absolute: Dimensions
-    ) -> dict[int, int] | None:
+    def _relative_to(self, action: tuple[Columns, ...], state: tuple[Columns, ...]) -> dict[int, int] | None:
         targets, width, state_width = self.plan.relative_to, total_width(action), total_width(state)
-        if self.plan.function is not None:
-            return dict(targets) if targets else None
-        if targets is None:
-            is_plain = all(isinstance(part, Stored) for part in action + state)
-            if self._is_own("action") or absolute != "all" or width != state_width or not is_plain:
-                return None
-            self.inferred.append("each action dimension is a target for the same dimension of the state")
-            return {dimension: dimension for dimension in range(width)}
-        if any(not -width <= dimension < width or target >= state_width for dimension, target in targets.items()):
-            if self._is_own("relative_to"):
-                raise Misfit(f"the action has {width} dimensions and the state {state_width}, counted from 0.")
+        is_own = self._is_own("relative_to")
+        if not targets or (not is_own and (self._is_own("action") or self._is_own("state"))):
             return None
-        return {dimension % width: target for dimension, target in targets.items()} or None
+        if self.plan.function is not None:
+            return dict(targets)
+        if all(dimension < width and target < state_width for dimension, target in targets.items()):
+            return dict(targets)
+        if is_own:
+            raise Misfit(f"the action has {width} dimensions and the state {state_width}, counted from 0.")
+        return None
 
     def _swapped(self, cameras: Mapping[str, str]) -> tuple[str, str] | None:
         roles = self.plan.swapped_cameras

@@ -25,7 +25,7 @@ _SCENE_HINTS = (  # the likelier to be the primary camera, the earlier
     "primary", "main", "front", "agentview", "base", "high", "top", "head", "overhead", "exterior", "external",
     "static", "scene", "third", "ego", "egoview", "up",
 )  # fmt: skip
-_STATE_NAMES = ("state", "proprio", "robot_state", "proprioception", "states", "qpos", "agent_pos", "observation")
+_STATE_NAMES = ("state", "proprio", "robot_state", "proprioception", "qpos", "agent_pos", "observation")
 _INSTRUCTION_NAMES = (
     "language_instruction", "natural_language_instruction", "instruction", "task", "prompt", "language",
     "task_description",

@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
 from oxe_loader.catalog.custom import registered_spec
 from oxe_loader.catalog.datasets import ENTRIES
 from oxe_loader.catalog.listing import known_dataset
@@ -25,6 +27,7 @@ SHIPPED_FOLDER = _PACKAGE / "mixtures" if (_PACKAGE / "mixtures").is_dir() else 
 
 _FILE_KEYS = ("version", "name", "description", "include", "datasets")
 _SUFFIXES = (".yaml", ".yml", ".json")
+_MADE_FOR: dict[str, Fork] = {"rtx_franka": "spatialvla"}  # lists a joint-space member that no fork has trained on
 
 
 class _Listed(NamedTuple):
@@ -91,7 +94,7 @@ def _read_mixture(value: Value, folder: Path | None, fork: Fork | None, parents:
     for member, at in _read_list(Value(OXE_NAMED_MIXTURES[name], f"OXE_NAMED_MIXTURES[{name!r}]", "a member"), fork):
         is_shipped = f"{member.name}/{member.version}" in shipped
         listed.append(_Listed(replace(member, version=None) if is_shipped else member, at))
-    return _without_refused(listed, fork)
+    return _without_refused(listed, fork or _MADE_FOR.get(name))
 
 
 def _without_refused(listed: list[_Listed], fork: Fork | None) -> list[_Listed]:
@@ -106,14 +109,18 @@ def _without_refused(listed: list[_Listed], fork: Fork | None) -> list[_Listed]:
     return kept or listed
 
 
+def _member_values(members: Value) -> list[tuple[Value, Value]]:
+    """Each member of a list, or of a mapping of names to weights, with where it stands."""
+    if not members.is_mapping or any(key.text().lower() in ("name", "dataset") for key, _ in members.pairs()):
+        return [(item, item) for item in members.items()]
+    return [(Value((name.data, weight.data), name.origin), name) for name, weight in members.pairs()]
+
+
 def _read_list(value: Value, fork: Fork | None) -> list[_Listed]:
-    if isinstance(value.data, Member) or value.is_mapping:
-        is_weights = value.is_mapping and not {"name", "dataset"} & set(value.data)
-        items = list(value.data.items()) if is_weights else [value.data]
-    elif value.is_list and not isinstance(value.data, set | frozenset):  # whose order differs between ranks
-        items = list(value.data)
-    else:
+    is_members = value.is_list or value.is_mapping or isinstance(value.data, Member)
+    if not is_members or isinstance(value.data, set | frozenset):  # a set's order differs between ranks
         raise value.error(f"a mixture is a name, a YAML file or a list of (name, weight), not {value.data!r}.")
+    items = [item.data for item, _ in _member_values(value)]
     places = [Value(item, f"{value.origin}[{index}]", "a member") for index, item in enumerate(items)]
     return _distinct([_Listed(read_member(place), place) for place in places], keep_first=fork is not None)
 
@@ -124,11 +131,11 @@ def _read_file(content: Value, folder: Path, fork: Fork | None, parents: tuple[P
     listed = []
     for include in fields["include"].items() if "include" in fields else ():
         listed += _read_include(include, folder, fork, parents)
-    for item in fields["datasets"].items() if "datasets" in fields else ():
+    for item, at in _member_values(fields["datasets"]) if "datasets" in fields else ():
         member = read_member(item, folder)
         if member.name.lower() in ENTRIES:
             member = replace(member, name=member.name.lower())
-        listed.append(_Listed(member, item))
+        listed.append(_Listed(member, at))
     if not listed:
         raise content.error("the mixture has no datasets. List them under `datasets`.")
     return _distinct(listed, keep_first=False)
@@ -143,8 +150,8 @@ def _read_include(include: Value, folder: Path, fork: Fork | None, parents: tupl
     names = [member.name.lower() for member, _ in listed]
     unwanted = fields["without"].items() if "without" in fields else []
     for item in unwanted:
-        known = known_dataset(item.text(), fork)
-        if item.text().lower() not in names and not (known and known.refused):
+        known = known_dataset(item.text(), fork or "spatialvla")
+        if item.text().lower() not in names and not (known and known.refused):  # which may be gone already
             raise item.error(f"{fields['mixture'].text()} has no member {item.text()!r}.{nearest(item.text(), names)}")
     left_out = {item.text().lower() for item in unwanted}
     scale = read_weight(fields["weight"]) if "weight" in fields else 1.0
@@ -172,10 +179,12 @@ def _distinct(listed: list[_Listed], keep_first: bool) -> list[_Listed]:
 
 
 def _read_shipped(path: Path) -> tuple[tuple[str, float], ...]:
-    members = [
-        _with_preferred_version(member, None) for member, _ in _read_file(read_yaml(path), path.parent, None, ())
-    ]
-    return tuple(("/".join(filter(None, (m.name, m.preferred_version))), m.weight) for m in members)
+    """Our own files need no checks, which would make every import slower."""
+    members = yaml.load(path.read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader))["datasets"]
+    return tuple(
+        ("/".join(filter(None, (member["name"], ENTRIES[member["name"]].version))), float(member["weight"]))
+        for member in members
+    )
 
 
 _SHIPPED = {path.stem: _read_shipped(path) for path in sorted(SHIPPED_FOLDER.glob("*.yaml"))}

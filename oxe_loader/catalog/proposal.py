@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,21 +12,30 @@ from oxe_loader.catalog.spec_files import spec_to_yaml
 from oxe_loader.sources.protocol import Source
 
 
-def propose_spec(source: Source) -> str:
-    """YAML that fits the source as it stands. Each choice that was a guess has a comment."""
+def propose_spec(source: Source, *, needs_state: bool = False) -> str:
+    """YAML that fits the source as it stands, whatever the catalog says. Each guess has a comment."""
+    return "".join(_sections(source, needs_state).values())
+
+
+def propose_field(source: Source, field: str) -> str:
+    """The lines of that spec which give one field."""
+    return _sections(source, needs_state=True)[field]
+
+
+def _sections(source: Source, needs_state: bool) -> dict[str, str]:
     schema = source.schema
     action, state = inference.infer_action(schema), inference.infer_state(schema)
     cameras, instruction = inference.infer_cameras(source), inference.infer_instruction(source)
     absolute, unnormalized = inference.infer_absolute(source, [part.fit(schema) for part in action.value])
-    lines = spec_to_yaml(
+    text = spec_to_yaml(
         cameras=cameras.value,
         depth=inference.infer_depth(schema, cameras.value),
         action=_written(action.value),
-        state=_written(state.value),
+        state=_written(state.value or ((Constant(1),) if needs_state else ())),
         instruction=instruction.value,
         absolute="all" if absolute is None else absolute,
         unnormalized=unnormalized,
-    ).splitlines()
+    )
     comments = {
         "cameras": cameras.doubt,
         "action": action.doubt,
@@ -33,21 +43,12 @@ def propose_spec(source: Source) -> str:
         "instruction": instruction.doubt,
         "absolute": "dimensions that are targets (joint angles, a gripper's state) rather than changes",
     }
-    result = []
-    for line in lines:
-        if comment := comments.get(line.partition(":")[0]):
-            result.append(f"# Check: {' '.join(comment.split())}.")
-        result.append(line)
-    return "\n".join(result) + "\n"
-
-
-def with_proposal(problem: str, name: str, source: Source) -> str:
-    """The message ends with the spec, so that all from `version:` on can be copied."""
-    return (
-        f"{problem}\nCheck the spec below and save it as spec.yaml. Then call "
-        f'oxe_loader.register_dataset({name!r}, spec="spec.yaml"), or name the file under `spec` in a mixture.\n\n'
-        f"{propose_spec(source)}"
-    )
+    sections = {}
+    for lines in filter(None, re.split(r"^(?=\w)", text, flags=re.MULTILINE)):
+        field = lines.partition(":")[0]
+        comment = comments.get(field)
+        sections[field] = f"# Check: {' '.join(comment.split())}.\n{lines}" if comment else lines
+    return sections
 
 
 def _written(parts: Sequence[Columns]) -> Any:

@@ -34,6 +34,13 @@ _TRANSFORMS = {
 _SELECTION = re.compile(r"(?P<key>.+?)\s*\[\s*(?P<start>-?\d{1,9})?\s*(?P<colon>:\s*(?P<stop>-?\d{1,9})?\s*)?\]")
 
 
+class _Dumper(yaml.SafeDumper):
+    """Also quotes a key that our reader would take for no value."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"(none|null)$", re.IGNORECASE), list("nN"))
+
+
 def load_spec(value: Value, folder: Path | None = None) -> Blueprint:
     """The spec that `value` is, holds or names by a path, which is relative to `folder`."""
     if isinstance(value.data, Blueprint):
@@ -89,7 +96,7 @@ def spec_to_yaml(
         "success": success,
     }
     content |= {name: value for name, value in optional.items() if value}
-    return yaml.safe_dump(content, sort_keys=False, default_flow_style=None, allow_unicode=True, width=100)
+    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True, width=100)
 
 
 def _stored(value: Value) -> Stored:
@@ -164,7 +171,8 @@ def _dimensions(value: Value) -> Dimensions:
 
 def _targets(value: Value) -> dict[int, int]:
     if value.is_mapping:
-        return {dimension.integer(): target.integer(low=0) for dimension, target in value.pairs()}
+        wanted = "a dimension, counted from 0"
+        return {key.integer(wanted, low=0): target.integer(wanted, low=0) for key, target in value.pairs()}
     dimensions = _dimensions(value)
     if dimensions == "all" or any(dimension < 0 for dimension in dimensions):
         raise value.refusal("a list of dimensions from 0, such as [0-5], or a mapping of action to state dimensions")
