@@ -13,12 +13,12 @@ from oxe_loader.sources.lerobot.damage import POINTER_BYTES, Damage, name_episod
 from oxe_loader.sources.lerobot.episodes import Episodes
 from oxe_loader.sources.lerobot.info import INFO, Info
 from oxe_loader.sources.lerobot.parquet.blobs import first_blob
+from oxe_loader.sources.lerobot.parquet.footer import read_chunks
 from oxe_loader.sources.lerobot.parquet.table import (
     Stored,
-    chunk_of,
     describe_columns,
     groups_holding,
-    leaf_of,
+    leaves_of,
     open_table,
 )
 from oxe_loader.sources.lerobot.pixels import pixel_dtype
@@ -87,7 +87,7 @@ def _first_rows(folder: Folder, episodes: Episodes) -> dict[str, Stored] | None:
                 with open_table(folder, name, stat.size) as table:
                     if table.metadata.num_rows:
                         file = ScannedFile(folder, name, stat.size, 0, lambda _: None)
-                        return _with_pixels(describe_columns(table), episodes.info, table, file)
+                        return _describe(episodes.info, table, file)
             except Damage:
                 tries += 1
                 if tries == _FILES_TO_TRY:
@@ -96,13 +96,17 @@ def _first_rows(folder: Folder, episodes: Episodes) -> dict[str, Stored] | None:
     return None
 
 
-def _with_pixels(stored: dict[str, Stored], info: Info, table: Any, file: ScannedFile) -> dict[str, Stored]:
-    """Reads the header of the first picture that may be depth, as only that tells its dtype. Nothing is decoded."""
+def _describe(info: Info, table: Any, file: ScannedFile) -> dict[str, Stored]:
+    groups, _ = groups_holding(table, 0, 1)
+    (chunks,) = read_chunks(file, table, groups)
+    stored = describe_columns(table, groups[0], chunks)
+    # Only a picture's header tells its dtype. Nothing is decoded.
     for key, declared in info.features.items():
         if key in stored and declared.get("dtype") == "image" and _may_be_depth(key, declared):
-            chunk = chunk_of(table, groups_holding(table, 0, 1)[0][0], leaf_of(table, key))
             with suppress(Damage):  # the scan reports it
-                stored[key] = stored[key]._replace(pixels=pixel_dtype(first_blob(file, chunk)))
+                stored[key] = stored[key]._replace(
+                    pixels=pixel_dtype(first_blob(file, chunks[leaves_of(table, [key])[key]]))
+                )
     return stored
 
 

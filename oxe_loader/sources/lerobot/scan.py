@@ -13,6 +13,8 @@ from oxe_loader.sources.lerobot.damage import Damage, require_content
 from oxe_loader.sources.lerobot.features import TASK, Features
 from oxe_loader.sources.lerobot.parquet import table as tables
 from oxe_loader.sources.lerobot.parquet.blobs import locate_blobs
+from oxe_loader.sources.lerobot.parquet.footer import footer_start, read_chunks
+from oxe_loader.sources.lerobot.parquet.pages import Chunk
 from oxe_loader.sources.lerobot.parquet.tensors import locate_tensors
 from oxe_loader.sources.lerobot.plan import load_plans
 from oxe_loader.sources.lerobot.scanning import NoteBook, ScannedFile
@@ -96,41 +98,42 @@ class Scanner:
         bounds = {e: (self.plans[e].rows[1], self.plans[e].rows[1] + self.plans[e].length) for e in members}
         start, stop = min(first for first, _ in bounds.values()), max(last for _, last in bounds.values())
         small = {key: feature for key, feature in self.features.in_rows.items() if feature.is_column}
-        self.witnesses += file.witnesses(max(0, file.size - 8), file.size)
         with tables.open_table(self.folder, file.name, file.size) as table:
-            groups, first_row = tables.groups_holding(table, start, stop)
-            self.witnesses += file.witnesses(max(0, file.size - 8 - table.metadata.serialized_size), file.size - 8)
             count = table.metadata.num_rows
             if count < stop or (not self.is_v3 and count != stop):
                 cause = f"the file has {count} rows, but the table of episodes calls for {stop}"
                 raise Damage(cause, "Correct the episode's length in meta/, or download the file again.")
-            leaves = {key: tables.leaf_of(table, key) for key in self.features.in_rows}
-            self._witness_columns(file, [tables.chunk_of(table, g, leaves[key]) for g in groups for key in small])
+            leaves = tables.leaves_of(table, self.features.in_rows)
+            groups, first_row = tables.groups_holding(table, start, stop)
+            chunks = read_chunks(file, table, groups)
+            self.witnesses += file.witnesses(footer_start(file), file.size)
+            self._witness_columns(file, [group[leaves[key]] for group in chunks for key in small])
             rows = tables.read_rows(table, list(small), start, stop) if small else None
-            for episode, (first, last) in bounds.items():
-                with self._blaming([episode], number):
-                    self._keep_columns(episode, small, rows and rows.slice(first - start, last - first))
-            large = {key: feature for key, feature in self.features.in_rows.items() if key not in small}
-            found: dict[str, list[np.ndarray]] = {key: [] for key in large}
-            for group in groups if large else ():
-                group_start = first_row + sum(map(len, next(iter(found.values()))))
-                group_stop = group_start + table.metadata.row_group(group).num_rows
-                inside = [e for e, (first, last) in bounds.items() if first < group_stop and last > group_start]
-                for key, feature in large.items():
-                    found[key].append(np.zeros(group_stop - group_start, LOCATOR))
-                    with self._blaming(inside, number):
-                        found[key][-1] = self._locate(file, tables.chunk_of(table, group, leaves[key]), key, feature)
-        for key, pieces in found.items():
-            locators = np.concatenate(pieces)
-            for episode, (first, last) in bounds.items():
-                self.values[episode][key] = locators[first - first_row : last - first_row]
+        for episode, (first, last) in bounds.items():
+            with self._blaming([episode], number):
+                self._keep_columns(episode, small, rows and rows.slice(first - start, last - first))
+        in_groups = {episode: (first - first_row, last - first_row) for episode, (first, last) in bounds.items()}
+        for key, leaf in leaves.items():
+            if key not in small:
+                self._locate(file, key, [group[leaf] for group in chunks], in_groups)
 
-    def _locate(self, file: ScannedFile, chunk: tables.Chunk, key: str, feature: Feature) -> np.ndarray:
-        if feature.kind == "tensor":
-            return locate_tensors(file, chunk, key, feature, self.notes)
-        return locate_blobs(file, chunk, key, self.notes)
+    def _locate(self, file: ScannedFile, key: str, chunks: list[Chunk], bounds: dict[int, tuple[int, int]]) -> None:
+        feature = self.features.in_rows[key]
+        found, stop = np.zeros(sum(chunk.rows for chunk in chunks), LOCATOR), 0
+        for chunk in chunks:
+            start, stop = stop, stop + chunk.rows
+            try:
+                if feature.kind == "tensor":
+                    found[start:stop] = locate_tensors(file, chunk, key, feature, self.notes)
+                else:
+                    found[start:stop] = locate_blobs(file, chunk, key, self.notes)
+            except Damage as damage:
+                inside = [episode for episode, (first, last) in bounds.items() if first < stop and last > start]
+                self._blame([episode for episode in inside if episode not in self.faulty], file.number, damage)
+        for episode, (first, last) in bounds.items():
+            self.values[episode][key] = found[first:last]
 
-    def _witness_columns(self, file: ScannedFile, chunks: list[tables.Chunk]) -> None:
+    def _witness_columns(self, file: ScannedFile, chunks: list[Chunk]) -> None:
         """Parquet has no checksums, and an edit can leave the size and the footer as they were."""
         stretches: list[list[int]] = []
         for chunk in sorted(chunks):

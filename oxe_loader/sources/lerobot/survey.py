@@ -16,7 +16,7 @@ from oxe_loader.sources.lerobot.damage import Damage, absent, name_episodes
 from oxe_loader.sources.lerobot.episodes import Episodes
 from oxe_loader.sources.lerobot.features import Features
 from oxe_loader.sources.lerobot.info import INFO
-from oxe_loader.sources.lerobot.parquet.table import leaf_of, numbers, open_table, read_rows
+from oxe_loader.sources.lerobot.parquet.table import numbers, open_table, read_rows
 from oxe_loader.sources.lerobot.plan import EpisodePlan, dump_plans
 from oxe_loader.sources.lerobot.video.container import read_track
 from oxe_loader.sources.lerobot.video.placement import (
@@ -86,7 +86,6 @@ class Surveyor:
         with open_table(self.folder, name, self.sizes.get(name)) as table:
             if not (count := table.metadata.num_rows):
                 return []
-            leaf_of(table, "episode_index")
             column = read_rows(table, ["episode_index"], 0, count)["episode_index"]
             index = numbers(column, "episode_index", Feature("tensor", "int64"))
         starts = [0, *(np.flatnonzero(np.diff(index)) + 1).tolist()]
@@ -168,7 +167,7 @@ class Surveyor:
         if moved:
             self.notices.append(
                 f"Repaired camera {camera!r}: meta/episodes gives the wrong video file or from_timestamp for "
-                f"{name_episodes(self.index[kept[place]] for place in moved)}, as merging with lerobot up to 0.4.2 did. "
+                f"{name_episodes(self.index[kept[place]] for place in moved)}, as merging did up to lerobot 0.4.2. "
                 "The episodes' lengths fill the video files exactly, so those places are used instead."
             )
         by_episode = dict(zip(kept, spans, strict=True))
@@ -183,7 +182,6 @@ class Surveyor:
         episode, span = first
         try:
             with open_table(self.folder, span.file, self.sizes.get(span.file)) as table:
-                leaf_of(table, "timestamp")
                 column = read_rows(table, ["timestamp"], span.first, span.first + span.frames)["timestamp"]
                 times = numbers(column, "timestamp", feature).astype(np.float64)
         except Damage:

@@ -9,11 +9,11 @@ import numpy as np
 
 from oxe_loader.sources.lerobot.damage import Damage
 from oxe_loader.sources.lerobot.extra import require
-from oxe_loader.sources.lerobot.parquet import loops
+from oxe_loader.sources.lerobot.parquet import loops, thrift
 
 DATA, DICTIONARY, DATA_V2 = 0, 2, 3
 PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY, BYTE_STREAM_SPLIT = 0, 2, 3, 8, 9
-CODECS = ("UNCOMPRESSED", "SNAPPY", "GZIP", "BROTLI", "ZSTD", "LZ4", "LZ4_RAW")
+CODECS = ("UNCOMPRESSED", "SNAPPY", "GZIP", "LZO", "BROTLI", "LZ4_HADOOP", "ZSTD", "LZ4_RAW")  # by parquet's numbers
 REWRITE = "Rewrite the file with pyarrow's default settings."
 
 Read = Callable[[int, int], memoryview]  # (offset, length)
@@ -29,6 +29,7 @@ class Chunk(NamedTuple):
     physical: str
     max_repetition: int
     max_definition: int
+    plain_size: int = 0
 
 
 class Page(NamedTuple):
@@ -47,39 +48,22 @@ def damaged(what: str) -> Damage:
     return Damage(f"a parquet page is damaged ({what})")
 
 
-def _thrift_value(data: memoryview, at: int, kind: int, depth: int) -> tuple[Any, int]:
-    """One value in Thrift's compact protocol, of the kinds that page headers have."""
-    if kind in (1, 2):
-        return kind == 1, at
-    if kind in (4, 5, 6):
-        number, at = loops.read_varint(data, at)
-        return (number >> 1) ^ -(number & 1), at
-    if kind == 8:
-        length, at = loops.read_varint(data, at)
-        return None, at + length
-    if kind != 12 or depth > 4:
-        raise damaged("its header cannot be read")
-    fields, field = {}, 0
-    while tag := data[at]:
-        field, at = (field + (tag >> 4), at + 1) if tag >> 4 else _thrift_value(data, at + 1, 4, depth)
-        fields[field], at = _thrift_value(data, at, tag & 15, depth + 1)
-    return fields, at + 1
-
-
 def _header(read: Read, start: int, stop: int) -> tuple[dict[int, Any], int]:
     length = 256
     while True:
         try:
-            fields, used = _thrift_value(read(start, min(length, stop - start)), 0, 12, 0)
+            fields, used = thrift.read_value(read(start, min(length, stop - start)), 0, thrift.STRUCT)
             return fields, start + used
         except IndexError:  # statistics can make a header as long as two values
             if length >= min(stop - start, 1 << 28):
                 raise damaged("its header does not end") from None
             length *= 16
+        except ValueError:
+            raise damaged("its header cannot be read") from None
 
 
 def walk_pages(read: Read, start: int, stop: int, codec: str) -> Iterator[Page]:
-    if codec not in CODECS:
+    if codec in ("LZO", "LZ4_HADOOP"):
         raise Damage(f"the compression {codec} cannot be read", REWRITE)
     while start < stop:
         fields, body = _header(read, start, stop)
@@ -111,8 +95,7 @@ def decompress(codec: str, data: bytes | memoryview, size: int) -> memoryview:
     if codec == "SNAPPY" and bytes(data[: len(prefix := varint(size))]) != prefix:
         raise damaged("its size is not the one in its header")
     try:
-        name = "lz4_raw" if codec == "LZ4" else codec.lower()
-        return memoryview(arrow.Codec(name).decompress(data, size, asbytes=True))
+        return memoryview(arrow.Codec(codec.lower()).decompress(data, size, asbytes=True))
     except (OSError, ValueError, NotImplementedError) as error:
         raise damaged(str(error).strip()) from error
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from oxe_loader.storage.folder import Folder
 
 _BUFFER = 1 << 20
 _BATCH_ROWS = 8192
+_FEWER_ROWS = "the parquet file holds fewer rows than its footer says"
 
 
 class Stored(NamedTuple):
@@ -53,34 +54,24 @@ def open_table(folder: Folder, name: str, size: int | None) -> Iterator[Any]:
             raise Damage(f"the parquet file is damaged ({str(error).strip()})") from error
 
 
-def leaf_of(table: Any, key: str) -> int:
-    """The stored column with a feature's values. Of a picture's struct, that is `bytes`."""
-    leaves = [(leaf, path) for leaf, path in enumerate(table.reader.column_paths) if path[0] == key]
-    if not leaves:
-        raise Damage(f"the column {key!r} is missing", "Add it to the file, or remove the feature from meta/info.json.")
-    return next((leaf for leaf, path in leaves if path[-1] == "bytes"), leaves[0][0])
-
-
-def chunk_of(table: Any, group: int, leaf: int) -> Chunk:
-    row_group, column = table.metadata.row_group(group), table.schema.column(leaf)
-    stored = row_group.column(leaf)
-    start = stored.data_page_offset
-    if stored.has_dictionary_page and 0 < stored.dictionary_page_offset < (start or math.inf):
-        start = stored.dictionary_page_offset
-    return Chunk(
-        start=start,
-        stop=start + stored.total_compressed_size,
-        rows=row_group.num_rows,
-        codec=stored.compression,
-        physical=stored.physical_type,
-        max_repetition=column.max_repetition_level,
-        max_definition=column.max_definition_level,
-    )
+def leaves_of(table: Any, keys: Iterable[str]) -> dict[str, int]:
+    """The stored column with each feature's values. Of a picture's struct, that is `bytes`."""
+    leaves: dict[str, int] = {}
+    for leaf, path in enumerate(table.reader.column_paths):
+        if path[0] not in leaves or path[-1] == "bytes":
+            leaves[path[0]] = leaf
+    try:
+        return {key: leaves[key] for key in keys}
+    except KeyError as error:
+        fix = "Add it to the file, or remove the feature from meta/info.json."
+        raise Damage(f"the column {error.args[0]!r} is missing", fix) from None
 
 
 def groups_holding(table: Any, start: int, stop: int) -> tuple[list[int], int]:
     """The row groups with rows `start` to `stop`, and the row that the first of them begins at."""
     counts = [table.metadata.row_group(group).num_rows for group in range(table.num_row_groups)]
+    if min(counts, default=0) < 0 or sum(counts) != table.metadata.num_rows:
+        raise Damage(_FEWER_ROWS)
     ends = np.cumsum(counts, dtype=np.int64).tolist()
     groups = [group for group, end in enumerate(ends) if counts[group] and end > start and end - counts[group] < stop]
     return groups, ends[groups[0]] - counts[groups[0]] if groups else 0
@@ -88,6 +79,7 @@ def groups_holding(table: Any, start: int, stop: int) -> tuple[list[int], int]:
 
 def read_rows(table: Any, keys: Sequence[str], start: int, stop: int) -> Any:
     """An Arrow table of rows `start` to `stop`, which holds little else of their row groups."""
+    leaves_of(table, keys)  # Arrow would pass over a missing one
     groups, row = groups_holding(table, start, stop)
     kept = []
     for batch in table.iter_batches(_BATCH_ROWS, row_groups=groups, columns=keys, use_threads=False):
@@ -97,7 +89,7 @@ def read_rows(table: Any, keys: Sequence[str], start: int, stop: int) -> Any:
         if row >= stop:
             break
     if row < stop:
-        raise Damage("the parquet file holds fewer rows than its footer says")
+        raise Damage(_FEWER_ROWS)
     return require("pyarrow").Table.from_batches(kept)
 
 
@@ -122,10 +114,6 @@ def _dtype_of(kind: Any) -> str | None:
     return "string" if "string" in str(kind).split("_") or "binary" in str(kind).split("_") else None
 
 
-def stored_dtype(table: Any, key: str) -> str | None:
-    return _dtype_of(table.schema_arrow.field(key).type)
-
-
 def _plain(array: Any) -> Any:
     array = getattr(array, "storage", array)  # Hugging Face's extension types, if `datasets` has registered them
     return array.dictionary_decode() if hasattr(array, "dictionary_decode") else array
@@ -139,18 +127,18 @@ def _first_shape(array: Any) -> tuple[int, ...] | None:
     return tuple(shape) if all(shape) else None
 
 
-def describe_columns(table: Any) -> dict[str, Stored]:
+def describe_columns(table: Any, group: int, chunks: list[Chunk]) -> dict[str, Stored]:
     fields = list(table.schema_arrow)
     dtypes = {field.name: _dtype_of(field.type) for field in fields}
     nested = [f.name for f in fields if dtypes[f.name] and _is_list(getattr(f.type, "storage_type", f.type))]
-    group = groups_holding(table, 0, 1)[0][0]
-    first = next(table.iter_batches(1, row_groups=[group], columns=nested, use_threads=False)) if nested else {}
-    row_group = table.metadata.row_group(group)
+    first = next(table.iter_batches(1, row_groups=[group], columns=nested, use_threads=False), None) if nested else {}
+    if first is None:
+        raise Damage(_FEWER_ROWS)
     described = {}
-    for key, dtype in dtypes.items():
-        stored = row_group.column(leaf_of(table, key))
+    for key, leaf in leaves_of(table, dtypes).items():
+        chunk = chunks[leaf]
         shape = _first_shape(first[key]) if key in nested else ()
-        described[key] = Stored(dtype, shape, stored.total_uncompressed_size / row_group.num_rows, stored.compression)
+        described[key] = Stored(dtypes[key], shape, chunk.plain_size / chunk.rows, chunk.codec)
     return described
 
 

@@ -182,7 +182,10 @@ def demux_track(folder: Folder, name: str, size: int) -> Track:
     try:
         # Only containers that hold their own packets: a playlist would have FFmpeg open other files.
         options = {"format_whitelist": "mov,mp4,matroska,webm,avi"}
-        with folder.open(name) as file, av.open(file, "r", container_options=options) as container:
+        with (
+            folder.open(name) as file,
+            av.open(file, "r", container_options=options, metadata_errors="ignore") as container,
+        ):
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise Damage("the file holds no video that FFmpeg can decode", REENCODE)
             stream = container.streams.video[0]
