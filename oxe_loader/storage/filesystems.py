@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import wait
 from contextlib import suppress
+from datetime import datetime
 from typing import Any, TypeVar
 
 import fsspec
@@ -17,7 +18,7 @@ from oxe_loader.errors import ConfigError, LoaderError
 from oxe_loader.storage.faults import missing_file, short_file
 from oxe_loader.storage.folder import FileStat
 from oxe_loader.storage.options import MAX_CONCURRENCY, Storage
-from oxe_loader.storage.store import Entries, Refused, Store, Transient
+from oxe_loader.storage.store import EMPTY_STAMP, Entries, Refused, Store, Transient
 from oxe_loader.storage.threads import shared_threads
 from oxe_loader.storage.wire import SLOWEST_BYTES_PER_SECOND
 
@@ -123,8 +124,9 @@ class FsspecStore(Store):
         def fetch(filesystem: Any, path: str) -> bytes:
             return filesystem.cat_file(path, start=offset, end=offset + length)
 
+        allowance = self.storage.timeout + length / (16 * SLOWEST_BYTES_PER_SECOND)
         try:
-            data = self.call(url, fetch, self.storage.timeout + length / (16 * SLOWEST_BYTES_PER_SECOND))
+            data = self.call(url, fetch, min(allowance, threading.TIMEOUT_MAX))
             if len(data) == length:
                 return bytes(data)
             raise Transient(f"{len(data)} bytes came in place of {length}")
@@ -177,8 +179,9 @@ def _is_denial(error: BaseException) -> bool:
 def _file_stat(info: Mapping[str, Any]) -> FileStat | None:
     if info["type"] == "directory" or info["name"].endswith("/"):
         return None
-    stamp = next((str(info[key]) for key in _STAMPS if info.get(key)), "")
-    return FileStat(int(info["size"] or 0), stamp.strip('"'))
+    mark = next((info[key] for key in _STAMPS if info.get(key)), "")
+    stamp = str(mark.timestamp() if isinstance(mark, datetime) else mark)  # `ls` and `info` may differ in form
+    return FileStat(int(info["size"]), stamp.strip('"')) if info["size"] else FileStat(0, EMPTY_STAMP)
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -11,7 +11,7 @@ from oxe_loader.storage.faults import missing_file, short_file
 from oxe_loader.storage.folder import FileStat, Folder, Listing, Pending, Range
 from oxe_loader.storage.range_cache import RangeCache
 from oxe_loader.storage.remote_file import RemoteFile
-from oxe_loader.storage.store import Entries, MaybeAbsent, Refused, Store
+from oxe_loader.storage.store import Entries, Refused, Store
 from oxe_loader.storage.threads import map_on_threads, start_reads
 
 DEFAULT_CONCURRENCY = 64
@@ -80,15 +80,6 @@ class RemoteFolder(Folder):
 
     def _stat(self, url: str) -> FileStat | None:
         return self._store.persist(self._store.stat, url)
-
-    def exists(self, name: str) -> bool:
-        try:
-            return super().exists(name)
-        except MaybeAbsent as refusal:
-            if self._entries(self.url) is not None:
-                raise
-            self._store.warn_once("absent", f"{refusal} Taking it as absent, as such a bucket denies missing files.")
-            return False
 
     def read_all(self, name: str) -> bytes:
         return self._store.persist(self._store.read_all, self.describe(name))

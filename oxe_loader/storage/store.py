@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Entries = dict[str, FileStat | None]  # a folder's content by name, with None for a folder
 
+EMPTY_STAMP = "empty"  # a range of an empty file comes without its ETag, and a listing must agree
 FIRST_PAUSE = 0.05
 LONGEST_PAUSE = 20.0
 LONGEST_ASKED_PAUSE = 300.0

@@ -17,7 +17,7 @@ from oxe_loader.storage.faults import missing_file, short_file
 from oxe_loader.storage.folder import FileStat
 from oxe_loader.storage.options import Storage
 from oxe_loader.storage.spool import Copy, spool
-from oxe_loader.storage.store import Entries, MaybeAbsent, Refused, Store, Transient
+from oxe_loader.storage.store import EMPTY_STAMP, Entries, MaybeAbsent, Refused, Store, Transient
 
 MAX_REDIRECTS = 10
 MAX_KNOWN_ADDRESSES = 2**16
@@ -68,13 +68,21 @@ class WebStore(Store):
             return self._hurry(self._stat, url)
         except DataError:
             return None
+        except MaybeAbsent as refusal:
+            if not url.startswith(("http://", "https://")):
+                raise
+            self.warn_once("absent", f"{refusal} Taking it as absent: a bucket's website says so of missing files too.")
+            return None
 
     def read(self, url: str, offset: int, length: int) -> bytes:
         copy = spool.find((self._identity, url))
         if copy is None:
-            data = self._hurry(self._read, url, offset, length)
-            if data is not None:
-                return data
+            pieces, done = [], 0
+            while piece := self._hurry(self._read, url, offset + done, length - done):  # a server may cap ranges
+                pieces.append(piece)
+                done += len(piece)
+                if done == length:
+                    return b"".join(pieces)
             self.warn_once(
                 "whole",
                 f"{url}: the server sends only whole files, so each is copied to temporary storage. That is slow for "
@@ -91,7 +99,7 @@ class WebStore(Store):
     def _hurry(self, action: Any, url: str, *arguments: int) -> Any:
         """Gives up early on a request that is far slower than its kin, and sends it again: the stream waits for it."""
         timeout = self.storage.timeout
-        patience = max(LEAST_PATIENCE, round(self._latency * 16) / 2)
+        patience = max(LEAST_PATIENCE, round(6 * self._latency * 4) / 4)  # in steps, to spare a system call
         for wait in (patience, 4 * patience):
             if 2 * wait > timeout:
                 break
@@ -117,10 +125,11 @@ class WebStore(Store):
                 size = None
             if response.length is not None and response.length <= SMALL_FILE_BYTES:
                 response.read(SMALL_FILE_BYTES)  # which keeps the connection
-        return FileStat(self._copy(url).size if size is None else size, stamp)
+        size = self._copy(url).size if size is None else size
+        return FileStat(size, stamp if size else EMPTY_STAMP)
 
     def _read(self, url: str, patience: float, offset: int, length: int) -> bytes | None:
-        """None if the server will not send a part of this file."""
+        """The range, or its beginning. None if the server will not send a part of this file."""
         last = offset + length - 1
         with self._get(url, b"range: bytes=%d-%d\r\n" % (offset, last), patience) as response:
             if response.status == 416:
@@ -142,8 +151,6 @@ class WebStore(Store):
             data = response.read(sent_last - offset + 1)
         if len(data) != sent_last - offset + 1:
             raise Transient(f"the server sent {len(data)} bytes in place of {sent_last - offset + 1}")
-        if sent_last < last:  # some servers cap the length of a range
-            return data + self.read(url, sent_last + 1, last - sent_last)
         return data
 
     def _read_all(self, url: str, patience: float) -> bytes:
