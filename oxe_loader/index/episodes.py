@@ -39,7 +39,7 @@ class RawEpisode:
         for value in values:
             if isinstance(value, DataError):
                 file, _, ordinal = self._part.index.place_of(self.number)
-                raise DataError.at(file, f"{key} cannot be read: {value}", "Restore the file.", ordinal)
+                raise type(value).at(file, f"{key} cannot be read: {value}", "Restore the file.", ordinal)
         return _stacked(values)
 
     def locators(self, key: str) -> list[Locator]:

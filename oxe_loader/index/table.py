@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from oxe_loader.catalog.spec import DatasetSpec, Trajectory
-from oxe_loader.errors import ConfigError, DataError, LoaderError
+from oxe_loader.errors import CacheError, ConfigError, DataError, StorageError
 from oxe_loader.index.dataset import Damage, DatasetIndex
 from oxe_loader.index.entry import EntryWriter
 from oxe_loader.index.episodes import RawEpisode, raw_episodes
 from oxe_loader.index.summary import summarise
 from oxe_loader.index.texts import TextNumbers
+from oxe_loader.index.values import ChangedError
 
 _FLUSH_ROWS = 2**15
 _FIX = 'Repair the data, exclude the episode in a mixture file, or pass on_error="replace" to leave it out.'
@@ -91,13 +92,15 @@ class _Builder:
                 trajectory = self._spec.recipe(episode)
                 succeeded = self._spec.success is None or bool(self._spec.success(episode))
                 rows = self._rows_of(trajectory, episode) if len(trajectory.steps) else None
+        except (ChangedError, StorageError, CacheError):
+            raise
         except DataError as error:
             self._faults.append((episode.number, str(error)))
             return False, False
-        except LoaderError:
-            raise
         except Exception as error:
             file, _, ordinal = self._index.place_of(episode.number)
+            if isinstance(error, ConfigError):
+                raise ConfigError(f"{file}, episode {ordinal}: {error}") from error
             raise ConfigError(
                 f"{file}, episode {ordinal}: the recipe of {self._spec.name!r} ({self._spec.origin}) failed with "
                 f"{type(error).__name__}: {error}. Correct it to fit this data."

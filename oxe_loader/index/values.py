@@ -20,6 +20,10 @@ _GAP = 64  # neighbours in a record are a few bytes apart
 _LONGEST_EXTENT = 2**24
 
 
+class ChangedError(DataError):
+    """The file no longer holds what was indexed. This says nothing of the indexed content, so it is never cached."""
+
+
 def merge_neighbours(locators: Sequence[Locator], gap: int = _GAP) -> tuple[list[Extent], list[int]]:
     """Joins runs that follow each other in a file. Returns the extents, and the one that holds each locator."""
     extents: list[Extent] = []
@@ -88,9 +92,9 @@ class Values:
         offset, _, length, checksum, file = locator
         (data,) = self.start_extents([[file, offset, offset + length]], fresh=True).result()
         if isinstance(data, DataError):
-            return DataError("the file was removed or cut short after it was indexed")
+            return ChangedError("the file was removed or cut short after it was indexed")
         if crc32c(data) != checksum:
-            return DataError("its checksum is wrong, so the file was changed or damaged after it was indexed")
+            return ChangedError("its checksum is wrong, so the file was changed or damaged after it was indexed")
         return data
 
 

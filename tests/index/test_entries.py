@@ -50,7 +50,9 @@ def test_mapped_entries_hold_no_descriptor(tmp_path):
     assert np.array_equal(entries[0].take("rows", np.array([[5, 99_999]])), LARGE[[[5, 99_999]]])
 
 
-@pytest.mark.parametrize("read", [lambda e: e.take("rows", np.array([50_000])), lambda e: e.rows("rows", 49_999, 50_002)])
+@pytest.mark.parametrize(
+    "read", [lambda e: e.take("rows", np.array([50_000])), lambda e: e.rows("rows", 49_999, 50_002)]
+)
 def test_damage_in_a_mapped_entry_is_never_served_and_is_rebuilt(tmp_path, read):
     cache = Cache(tmp_path)
     flip(large(cache).path, 50_000 * 28 + 27)

@@ -28,7 +28,9 @@ def stream(root, cache):
 def scans(monkeypatch):
     """The names of the shards that were scanned."""
     names, scan = [], RldsSource.scan
-    monkeypatch.setattr(RldsSource, "scan", lambda self, part, *rest: names.append(part.files[0]) or scan(self, part, *rest))
+    monkeypatch.setattr(
+        RldsSource, "scan", lambda self, part, *rest: names.append(part.files[0]) or scan(self, part, *rest)
+    )
     return names
 
 

@@ -50,7 +50,9 @@ def test_uniforms_are_uniform_and_independent():
 
 
 @quick
-@given(st.lists(st.floats(0.001, 10), min_size=1, max_size=40), st.sampled_from([0, 10**9, 2**50]), st.integers(1, 5000))
+@given(
+    st.lists(st.floats(0.001, 10), min_size=1, max_size=40), st.sampled_from([0, 10**9, 2**50]), st.integers(1, 5000)
+)
 def test_shares_hold_in_every_stretch_and_draws_count_up(weights, start, period):
     mixer = Mixer(schedule(weights, period), seed=1)
     members, draws = mixer.locate(np.arange(start, start + 2000))
