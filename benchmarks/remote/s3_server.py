@@ -12,6 +12,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -77,10 +78,12 @@ class S3Server:
 
     def upload(self, folder: Path, address: str) -> str:
         """Copies a folder's content to `bucket/prefix`, and returns its URL."""
-        for path in sorted(folder.rglob("*")):
-            if path.is_file():
-                with path.open("rb") as file:
-                    self.put(f"{address}/{path.relative_to(folder).as_posix()}", file)
+
+        def put_file(path: Path) -> None:
+            self.put(f"{address}/{path.relative_to(folder).as_posix()}", path.read_bytes())
+
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(put_file, filter(Path.is_file, sorted(folder.rglob("*")))))
         return f"s3://{address}"
 
     def _await_service(self) -> None:
@@ -116,6 +119,8 @@ def _client(endpoint: str) -> Any:
     import botocore.config
     import botocore.session
 
-    config = botocore.config.Config(retries={"total_max_attempts": 1}, read_timeout=60, proxies={})
+    config = botocore.config.Config(
+        retries={"total_max_attempts": 1}, read_timeout=60, proxies={}, s3={"payload_signing_enabled": False}
+    )
     keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
     return botocore.session.Session().create_client("s3", "us-east-1", endpoint_url=endpoint, config=config, **keys)

@@ -1,5 +1,6 @@
 import os
 import random
+import socket
 import uuid
 
 import pytest
@@ -27,6 +28,22 @@ def no_credentials(monkeypatch, tmp_path_factory):
     wire._proxy.cache_clear()
     yield
     wire._proxy.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    """Cloud clients call home unasked. Here that is stopped, and fails the test."""
+    resolve, strangers = socket.getaddrinfo, []
+
+    def guarded(host, *arguments, **options):
+        if host not in ("127.0.0.1", "localhost", None):
+            strangers.append(host)
+            raise socket.gaierror(socket.EAI_NONAME, "tests stay on loopback")
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+    yield
+    assert not strangers
 
 
 @pytest.fixture(scope="session")

@@ -159,7 +159,9 @@ def test_google_cloud(web, signed_in):
 
 
 def test_the_hub(web, monkeypatch):
-    monkeypatch.setattr(pytest.importorskip("huggingface_hub.constants"), "HF_HUB_OFFLINE", False)
+    settings = pytest.importorskip("huggingface_hub.constants")
+    monkeypatch.setattr(settings, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(settings, "HF_HUB_DISABLE_TELEMETRY", True)  # it goes to the real Hub, whatever the endpoint
     entries = {
         "": {"type": "directory", "path": "data", "oid": "0" * 40, "size": 0},
         "/data": {"type": "file", "path": "data/file", "oid": "1" * 40, "size": len(CONTENT)},
@@ -180,6 +182,7 @@ def test_the_hub(web, monkeypatch):
 
     with WebServer({}) as api:
         api.behaviour = answer
+        monkeypatch.setattr(settings, "ENDPOINT", api.url)
         storage = Storage(options={"endpoint": api.url, "token": "hf_word"})
         root = open_folder("hf://datasets/lab/arm@v2.1", storage)
         assert root.listing() == (["data"], []) and root.child("absent").listing() == ([], [])
