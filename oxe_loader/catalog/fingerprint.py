@@ -114,7 +114,9 @@ class _Walk:
             return self._all([value.__bases__, members])
         wrapped = None if isinstance(value, type) else getattr(value, "__wrapped__", None)
         if isinstance(value, _NAMED) or wrapped is not None:
-            return getattr(value, "__name__", ""), self.visit(wrapped)
+            # A library's wrapper or combinator may hold the user's functions.
+            cells = value.__closure__ if isinstance(value, types.FunctionType) and wrapped is None else None
+            return getattr(value, "__name__", ""), self.visit(wrapped), self._all(map(self._content, cells or ()))
         return self._instance(value)
 
     def _code(self, code: types.CodeType) -> Any:

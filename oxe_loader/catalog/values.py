@@ -26,6 +26,8 @@ _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "seq", "map", "in
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _SYNTAX_HINTS = {
+    "\u00a0": "It has no-break spaces, as text copied from a web page may. Replace them with plain ones.",
+    "'`'": "Remove the ``` lines.",
     "'\\t'": "Indent with spaces, not tabs.",
     "flow": "Inside [...] or {...}, put quotes around a key with a slice, and around a URL.",
     "escape": "Write a path with / or in single quotes.",
@@ -170,18 +172,18 @@ def check_format_version(version: Value | None) -> None:
         )
 
 
-def parse_yaml(content: bytes | str, origin: str) -> Value:
+def parse_yaml(content: bytes, origin: str) -> Value:
     try:
         # The C parser overflows the stack on deep nesting, where this one raises.
         documents = [Value(node, origin) for node in yaml.compose_all(content, yaml.BaseLoader)]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         cause = " ".join(part for part in (error.context, error.problem) if part)
-        hint = next((hint for sign, hint in _SYNTAX_HINTS.items() if sign in cause), "Check quotes and indentation.")
+        signs = cause + ("\u00a0" if "\u00a0".encode() in content else "")
+        hint = next((hint for sign, hint in _SYNTAX_HINTS.items() if sign in signs), "Check quotes and indentation.")
         raise ConfigError(f"{origin}, line {mark.line + 1 if mark else 1}: not valid YAML: {cause}. {hint}") from None
     except yaml.reader.ReaderError as error:
-        before = content[: error.position]
-        line = (before.count(b"\n") if isinstance(before, bytes) else before.count("\n")) + 1
+        line = content[: error.position].count(b"\n") + 1
         raise ConfigError(f"{origin}, line {line}: not text ({error.reason}). Save the file as UTF-8.") from None
     except RecursionError:
         raise ConfigError(f"{origin}: nested too deeply to be a mixture or a spec. Check the path.") from None

@@ -10,7 +10,7 @@ from oxe_loader.catalog.member import Member
 from oxe_loader.sources.protocol import Feature, Schema
 from oxe_loader.storage import open_folder
 
-CAMERA = Feature("image", "uint8", (8, 8, 3), "jpeg")
+CAMERA = Feature("image", "uint8", (8, 8, 3), "png")
 DEPTH = Feature("image", "uint16", (8, 8, 1), "png", is_depth=True)
 TEXT = Feature("text", "string")
 FLAG = Feature("tensor", "bool")

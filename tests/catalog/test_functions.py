@@ -78,6 +78,12 @@ def test_an_edit_changes_the_fingerprint(old, new):
     assert fingerprint_of(PROGRAM.replace(old, new)) != fingerprint_of(PROGRAM)
 
 
+def test_a_librarys_wrapper_does_not_hide_an_edit():
+    library = {"__name__": "numpy"}
+    exec("def twice(f):\n    return lambda x: f(f(x))", library)
+    assert fingerprint(library["twice"](lambda x: x + 1)) != fingerprint(library["twice"](lambda x: x + 2))
+
+
 def test_comments_and_paths_do_not():
     edited = PROGRAM.replace("# a comment", "\n        # more\n").replace("'Does things.'", "'Other words.'")
     assert fingerprint_of("\n\n" + edited.replace("UNUSED = 1", "UNUSED = 2"), "/b/c.py") == fingerprint_of(PROGRAM)

@@ -171,6 +171,7 @@ def test_a_file_means_the_same_however_it_is_saved(load, content):
         ('["0-99", 120]', "[]", "line 10: episodes selects nothing"),
         ('["10-49"]', "[10, 49]", "line 14: .*could be a range or two frames"),
         ("downloaded_only: true", "downloaded_only: maybe", "line 15: downloaded_only must be true or false"),
+        ("version: 1\n", "version:\u00a01\n", "line 2: not valid YAML.*no-break spaces"),
         ("    split", "\tsplit", "line 6: not valid YAML.*not tabs"),
         ("0.01", "!!python/object/apply:os.getcwd []", "line 4: the tag .* is not allowed"),
         ("  - name: mine", "---\n  - name: mine", "line 9: a second YAML document"),
