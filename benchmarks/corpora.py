@@ -122,7 +122,7 @@ def write_bridge(root: Path, name: str, corpus: Corpus, pool: list[list[bytes]],
         for number, length in enumerate(lengths):
             yield _bridge_episode(rng, number, length, pool)
 
-    write_dataset(root / name / "1.0.0", name, {"train": episodes()}, episodes_per_shard=EPISODES_PER_SHARD)
+    write_dataset(root / name / "1.0.0", BRIDGE, {"train": episodes()}, episodes_per_shard=EPISODES_PER_SHARD)
     return sum(lengths)
 
 

@@ -1,0 +1,15 @@
+"""SpatialVLA's loader, feeding the processor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from benchmarks.contenders import counted, processor, spatialvla
+
+DETAILS = {**spatialvla.DETAILS, **processor.DETAILS}
+
+
+def build(root: str, cache: str, checkout: str, quick: bool) -> Iterator[int]:
+    kind = spatialvla.OpenXIterableDataset
+    dataset = spatialvla.construct(kind, root, cache, 0, quick, processor.make_processor(checkout))
+    return counted(dataset, 1, processor.shapes, processor.SHAPES)

@@ -1,0 +1,167 @@
+"""What is measured: each workload's corpus and contenders."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from benchmarks import corpora
+from benchmarks.contest import Contender
+from oxe_loader.cpus import available_cpus
+
+PACKAGE = "benchmarks.contenders"
+LEROBOT_FOLDER = "lerobot"
+
+
+@dataclass(frozen=True)
+class Bench:
+    """One run's folders and peers."""
+
+    work: Path
+    scratch: Path  # empty when the run begins, so that the first start of each loader is cold
+    quick: bool = False
+    spatialvla: Path | None = None
+    spatialvla_python: str | None = None
+    lerobot_python: str | None = None
+
+    def corpus(self, name: str) -> corpora.Corpus:
+        return corpora.CORPORA[name].quick() if self.quick else corpora.CORPORA[name]
+
+    def root(self, name: str) -> Path:
+        return corpora.ensure(self.work, self.corpus(name))
+
+    def ours(self, name: str, corpus: str, door: str = "loader", history: int = 0, **options: Any) -> Contender:
+        cache, settings = self.scratch / f"ours-{corpus}", self.corpus(corpus)
+        if settings.layout == "mixture":
+            mix: Any = list(corpora.facts_of(self.root(corpus))["weights"].items())
+        else:
+            mix = corpora.BRIDGE if settings.layout == "bridge" else LEROBOT_FOLDER
+        options.update(door=door, root=str(self.root(corpus)), cache=str(cache), mix=mix, history=history)
+        options.update(size=[settings.height, settings.width])
+        return Contender(name, f"{PACKAGE}.ours", options, cache=cache, restart=True)
+
+    def question(self, name: str, question: str, corpus: str, door: str = "loader") -> Contender:
+        ours = self.ours(name, corpus, door)
+        options = {**ours.options, "question": question, "quick": self.quick}
+        return Contender(name, f"{PACKAGE}.ours_probes", options, probe_only=True)
+
+    def under_spatialvla(self, name: str, module: str, cache: str, corpus: str, **options: Any) -> list[Contender]:
+        if self.spatialvla is None or self.spatialvla_python is None:
+            return []
+        options.update(root=str(self.root(corpus)), cache=str(self.scratch / cache))
+        environment = {"PYTHONPATH": str(self.spatialvla), "GLOO_SOCKET_IFNAME": "lo"}
+        python = self.spatialvla_python
+        return [Contender(name, f"{PACKAGE}.{module}", options, python, environment, self.scratch / cache, slow=True)]
+
+
+def _rlds(bench: Bench, corpus: str, history: int = 0, is_main: bool = False) -> list[Contender]:
+    root = bench.root(corpus)
+    contenders = [
+        bench.ours("ours", corpus, "drop-in", history),
+        bench.ours("ours-loader", corpus, history=history),
+        bench.ours("ours-workers", corpus, history=history, workers=2),
+    ]
+    for name, goal in (("spatialvla", True), ("spatialvla-no-goal", False)):
+        options = {"history": history, "quick": bench.quick, "goal": goal}
+        peers = bench.under_spatialvla(name, "spatialvla", f"spatialvla-{corpus}", corpus, **options)
+        contenders += [replace(peer, restart=is_main) for peer in peers]
+    if find_spec("tensorflow"):
+        encoding = bench.corpus(corpus).encoding
+        options = {"root": str(root), "encoding": encoding, "history": history, "quick": bench.quick}
+        contenders.append(Contender("tfdata", f"{PACKAGE}.tfdata", options, slow=True))
+    options = {"pictures": str(root.parent / "pictures"), "history": history}
+    contenders.append(Contender("floor", f"{PACKAGE}.floor", options, tuned=True, processes=available_cpus()))
+    if is_main:
+        contenders.append(Contender("bare-torch", f"{PACKAGE}.bare_torch", probe_only=True))
+    return contenders
+
+
+def _loader(bench: Bench) -> list[Contender]:
+    return [
+        bench.ours("ours-frames", "main", "frames"),
+        bench.ours("ours-loader", "main"),
+        bench.ours("ours-workers", "main", workers=2),
+        bench.ours("ours-mixture", "mixture"),
+        bench.question("resume", "resume", "main"),
+        bench.question("shares", "shares", "mixture"),
+        bench.question("gil-drop-in", "gil", "main", "drop-in"),
+        bench.question("gil-loader", "gil", "main"),
+    ]
+
+
+def _processor(bench: Bench) -> list[Contender]:
+    def entry(name: str, module: str, cache: str, **options: Any) -> list[Contender]:
+        return bench.under_spatialvla(name, module, cache, "main", checkout=str(bench.spatialvla), **options)
+
+    return [
+        *entry("ours", "ours_processed", "ours-main", workers=None),
+        *entry("ours-workers", "ours_processed", "ours-main", workers=2),
+        *entry("spatialvla", "spatialvla_processed", "spatialvla-main", quick=bench.quick),
+    ]
+
+
+def _lerobot(bench: Bench, corpus: str) -> list[Contender]:
+    contenders = [
+        bench.ours("ours-loader", corpus),
+        bench.ours("ours-workers", corpus, workers=2),
+        bench.ours("ours-plain", corpus, plain=True),
+    ]
+    cache = bench.scratch / f"lerobot-{corpus}"
+    for name, plain in (("lerobot", False), ("lerobot-plain", True)) if bench.lerobot_python else ():
+        shared = {key: contenders[0].options[key] for key in ("root", "size")}
+        contenders.append(
+            Contender(
+                name,
+                f"{PACKAGE}.lerobot_dataset",
+                {**shared, "plain": plain, "quick": bench.quick},
+                str(bench.lerobot_python),
+                {"HF_HOME": str(cache), "HF_DATASETS_CACHE": str(cache)},
+                cache,
+                restart=True,
+                tuned=True,
+                slow=True,
+            )
+        )
+    return contenders
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    corpora: tuple[str, ...]
+    contenders: Callable[[Bench], list[Contender]]
+
+
+WORKLOADS = {
+    "main": Workload("256x256 JPEG", ("main",), lambda bench: _rlds(bench, "main", is_main=True)),
+    "history": Workload("256x256 JPEG, 3 past frames", ("main",), lambda bench: _rlds(bench, "main", history=3)),
+    "loader": Workload("Batches, mixtures, resume and the GIL", ("main", "mixture"), _loader),
+    "processor": Workload("256x256 JPEG, with SpatialVLA's processor", ("main",), _processor),
+    "vga": Workload("640x480 JPEG", ("vga",), lambda bench: _rlds(bench, "vga")),
+    "png": Workload("256x256 PNG", ("png",), lambda bench: _rlds(bench, "png")),
+    "av1": Workload("LeRobot, 640x480 AV1", ("av1",), lambda bench: _lerobot(bench, "av1")),
+    "parquet": Workload("LeRobot, 256x256 PNG in parquet", ("parquet",), lambda bench: _lerobot(bench, "parquet")),
+}
+
+LABELS = {
+    "ours": "oxe_loader: OpenXIterableDataset",
+    "ours-frames": "oxe_loader: FrameDataset",
+    "ours-loader": "oxe_loader: make_dataloader",
+    "ours-workers": "oxe_loader: make_dataloader, 2 workers",
+    "ours-mixture": "oxe_loader: make_dataloader, the mixture",
+    "ours-plain": "oxe_loader: no resize or augmentation",
+    "spatialvla": "SpatialVLA as shipped",
+    "spatialvla-no-goal": "SpatialVLA without its goal image",
+    "tfdata": "tuned tf.data",
+    "floor": "floor: decoding alone",
+    "lerobot": "LeRobotDataset",
+    "lerobot-plain": "LeRobotDataset: no resize or augmentation",
+    "bare-torch": "bare import of torch",
+    "resume": "resume",
+    "shares": "shares of the mixture",
+    "gil-drop-in": "GIL share, OpenXIterableDataset",
+    "gil-loader": "GIL share, make_dataloader",
+}
