@@ -176,6 +176,14 @@ def test_small_columns(tmp_path):
     assert "events" not in data.schema.steps and "'events' is left out" in data.notices
 
 
+def test_pictures_that_are_only_named_do_not_pass_for_absent(tmp_path):
+    def pictures(episode, length):
+        return pa.array([{"bytes": b"abc", "path": "0.png"}] + [{"bytes": None, "path": "a" * episode}] * (length - 1))
+
+    data = with_columns(tmp_path, {FRONT: (IMAGE, pictures)})
+    assert data.faulty == [1] and "only named" in data.problems[0].cause
+
+
 def test_an_encoding_that_cannot_be_walked_is_named(tmp_path):
     column = (IMAGE, lambda episode, length: image_column([b"abc"] * length))
     encoding = {f"{FRONT}.bytes": "DELTA_BYTE_ARRAY"}

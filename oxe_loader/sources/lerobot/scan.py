@@ -104,6 +104,7 @@ class Scanner:
                 cause = f"the file has {count} rows, but the table of episodes calls for {stop}"
                 raise Damage(cause, "Correct the episode's length in meta/, or download the file again.")
             leaves = tables.leaves_of(table, self.features.in_rows)
+            names = {path[0]: leaf for leaf, path in enumerate(table.reader.column_paths) if path[1:] == ["path"]}
             groups, first_row = tables.groups_holding(table, start, stop)
             chunks = read_chunks(file, table, groups)
             self.witnesses += file.witnesses(footer_start(file), file.size)
@@ -116,6 +117,8 @@ class Scanner:
         for key, leaf in leaves.items():
             if key not in small:
                 self._locate(file, key, [group[leaf] for group in chunks], in_groups)
+                if key in names:
+                    self._refuse_outside_pictures(file, key, [group[names[key]] for group in chunks], in_groups)
 
     def _locate(self, file: ScannedFile, key: str, chunks: list[Chunk], bounds: dict[int, tuple[int, int]]) -> None:
         feature = self.features.in_rows[key]
@@ -132,6 +135,18 @@ class Scanner:
                 self._blame([episode for episode in inside if episode not in self.faulty], file.number, damage)
         for episode, (first, last) in bounds.items():
             self.values[episode][key] = found[first:last]
+
+    def _refuse_outside_pictures(
+        self, file: ScannedFile, key: str, names: list[Chunk], bounds: dict[int, tuple[int, int]]
+    ) -> None:
+        """A row with a path and no bytes has a picture somewhere, so it must not pass for a row without one."""
+        lacking = [e for e in bounds if e not in self.faulty and not self.values[e][key]["length"].all()]
+        if not lacking:
+            return
+        is_named = np.concatenate([locate_blobs(file, chunk, key, NoteBook())["length"] > 0 for chunk in names])
+        outside = [e for e in lacking if is_named[slice(*bounds[e])][self.values[e][key]["length"] == 0].any()]
+        cause = f"pictures of {key!r} are only named in the parquet file, not stored in it"
+        self._blame(outside, file.number, Damage(cause, "Embed them, as LeRobot does when it saves an episode."))
 
     def _witness_columns(self, file: ScannedFile, chunks: list[Chunk]) -> None:
         """Parquet has no checksums, and an edit can leave the size and the footer as they were."""

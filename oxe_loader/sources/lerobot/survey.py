@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +31,8 @@ from oxe_loader.sources.lerobot.video.placement import (
 )
 from oxe_loader.sources.protocol import Feature, Part, Survey
 from oxe_loader.storage.folder import Folder
+
+_log = logging.getLogger(__name__)
 
 EPISODES_PER_PART = 64
 V3_EPISODES_PER_PART = 256  # parts of one file each read its footer, and perhaps its one row group
@@ -130,6 +133,7 @@ class Surveyor:
         return Timeline.of(read_track(self.folder, name, self.sizes.get(name)))
 
     def _videos(self, camera: str) -> Placed:
+        _log.info("%s: checking %d episodes against the videos of %r", self.folder.url, len(self.index), camera)
         placed = self._v3_videos(camera) if self.info.is_v3 else self._v2_videos(camera)
         longer = [
             number

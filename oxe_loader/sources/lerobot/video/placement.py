@@ -148,7 +148,7 @@ class _Layout:
         laid = _lay_by_length(self.claims, self.videos)
         # Joined episodes begin on key frames. If the claims do and the repair does not, the order is another.
         doubtful = laid is not None and not self._start_on_keys(laid) and self._start_on_keys(self.spans)
-        return None if doubtful and len(self.claims) - len(self.astray) > len(self.members) else laid
+        return None if doubtful and any(span and span.first for span in self.spans) else laid
 
     def trusted_files(self) -> set[str]:
         """With damage that cannot be repaired: the files whose sound-looking claims are not its silent twin."""
@@ -193,11 +193,10 @@ def place_episodes(
     layout = _Layout(claims, videos, fps)
     spans: Sequence[Span | None] = layout.spans
     trusted, moved = set(layout.readable), []
-    lost = any(claim.file not in layout.readable for claim in claims) and set(layout.readable) - set(layout.members)
-    if layout.astray or layout.overlapping or lost:
+    if layout.astray or layout.overlapping:
         if (laid := layout.repair()) is not None:
             spans, moved = laid, [episode for episode, span in enumerate(laid) if span != layout.spans[episode]]
-        elif layout.astray or layout.overlapping:
+        else:
             trusted = layout.trusted_files()
     off_rate = {file: is_off_rate(video.seconds, video.period, fps) for file, video in layout.readable.items()}
     placed: list[Span | Refusal] = []
