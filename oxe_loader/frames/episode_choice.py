@@ -117,6 +117,8 @@ class DamagePolicy:
             return True
         expression = self._member.split or self._settings.split
         in_use = {piece.partition("[")[0].strip() for piece in expression.split("+")} & {damage.split, "all"}
+        if self._member.split and not in_use:  # the one way for a mixture file to leave out another split's episodes
+            return True
         return bool(in_use and damage.episodes) and not listed(subset, np.array(damage.episodes)).any()
 
 

@@ -46,6 +46,7 @@ class OpenMember:
         self.name, self.weight, self.subset = member.name, member.weight, member.subset
         self.source, self.table, self.layout = index.source, indexed.table, indexed.layout
         self.content_key, self.left_out = index.key, indexed.left_out
+        self._lease = index.lease
         self.statistics = statistics
         self.action_normalizer = Normalizer(settings.normalization, statistics["action"])
         self.proprio_normalizer = (

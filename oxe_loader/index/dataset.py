@@ -14,6 +14,7 @@ import numpy as np
 from oxe_loader.errors import DataError
 from oxe_loader.index.cache import Cache, digest
 from oxe_loader.index.entry import Entry, EntryWriter
+from oxe_loader.index.lease import Lease, lease_file
 from oxe_loader.index.parts import Parts, Scanned
 from oxe_loader.index.scanning import scan_parts
 from oxe_loader.index.texts import TextNumbers, read_texts
@@ -80,6 +81,7 @@ class DatasetIndex:
             cache.remember(seen, {**record, "scans": [scanned.to_json() for scanned in self._scans]})
         self.damage = [self._damage(n, fault) for n, scanned in enumerate(self._scans) for fault in scanned.faults]
         self.key = digest([(split, len(span)) for split, span in self.splits.items()], [s.name for s in self._scans])
+        self.lease = Lease(lease_file(cache, self.key))  # keeps `oxe-loader cache prune` away while it is referenced
         self._note_use()
 
     def derived(self, kind: str, key: object, fill: Callable[[EntryWriter], None]) -> Entry:
