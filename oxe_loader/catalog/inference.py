@@ -5,7 +5,6 @@ Every reading is a `Guess`. One with a doubt is never used: it only goes into th
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,12 +12,10 @@ from typing import Generic, TypeVar
 
 from oxe_loader.catalog.blueprint import Success
 from oxe_loader.catalog.columns import Columns, Constant, Stored, width_of
-from oxe_loader.errors import DataError
 from oxe_loader.sources.protocol import Feature, Schema, Source
 
 T = TypeVar("T")
 
-_MODALITY_FILE = "meta/modality.json"
 _WRIST = {"wrist", "hand", "gripper", "eih", "handeye", "finger"}
 _FILLER = {"observation", "observations", "obs", "image", "images", "img", "rgb", "color", "video", "cam", "camera"}
 _SCENE_HINTS = (  # the likelier to be the primary camera, the earlier
@@ -63,18 +60,6 @@ def is_depth(key: str, feature: Feature) -> bool:
     return feature.is_depth or (is_map and is_large and "depth" in words(key))
 
 
-def _declared_cameras(source: Source) -> set[str]:
-    """The cameras that GR00T's modality file names. Its info.json may declare others that were never recorded."""
-    if source.format != "lerobot" or not source.folder.exists(_MODALITY_FILE):
-        return set()
-    try:
-        videos = json.loads(source.folder.read_all(_MODALITY_FILE)).get("video", {})
-        return {video.get("original_key") or f"observation.images.{name}" for name, video in videos.items()}
-    except (ValueError, AttributeError, TypeError) as error:
-        place = source.folder.describe(_MODALITY_FILE)
-        raise DataError.at(place, f"cannot be read ({error})", "Repair it, or name the cameras in a spec.") from None
-
-
 def _scene_rank(key: str) -> int:
     names = [word for word in words(key) if word not in _FILLER]
     if not names:
@@ -88,8 +73,6 @@ def infer_cameras(source: Source) -> Guess[dict[str, str]]:
     steps = source.schema.steps
     keys = [key for key, feature in steps.items() if feature.is_camera and not is_depth(key, feature)]
     keys = [key for key in keys if not {"goal", "mask", "segmentation", "seg", "depth"} & set(words(key))] or keys
-    declared = _declared_cameras(source) if len(keys) > 1 else set()
-    keys = [key for key in keys if key in declared] or keys
     if source.format != "lerobot":  # whose order is its author's, and so means something
         keys = _in_natural_order(keys)
     wrists = [key for key in keys if _WRIST & set(words(key))]

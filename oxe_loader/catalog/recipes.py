@@ -167,7 +167,7 @@ class FunctionRecipe:
     def _texts(self, wording: Any, count: int) -> np.ndarray:
         if isinstance(wording, str | bytes):
             wording = [wording] * count
-        rows = list(wording) if isinstance(wording, list | tuple) or np.ndim(wording) == 1 else [None]
+        rows: list[Any] = list(wording) if isinstance(wording, list | tuple) or np.ndim(wording) == 1 else [None]
         if len(rows) != count or not all(isinstance(row, str | bytes) for row in rows):
             raise self._error(f"must give an instruction as one text, or as one for each of its {count} steps.")
         texts = np.empty(count, object)

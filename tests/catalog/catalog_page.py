@@ -35,7 +35,7 @@ is preferred, and any other serves. Bridge's two releases are told apart by thei
 
 ## Recipes
 
-An action is 7 wide unless its width is shown. Its last dimension, the gripper, is then absolute and not normalised.
+An action is 7 wide unless its width is shown. In a 7-wide one, the gripper comes last, absolute and not normalised.
 `0 x 3` is three columns of zeros, and [mixtures.md](mixtures.md#actions-and-states) explains the transforms. `change`
 is the next step's value minus this one's. `waypoint` is the position three steps later, in the robot's frame.
 

@@ -1,11 +1,9 @@
-import json
-
 import pytest
 import yaml
 
 from oxe_loader.catalog.fitting import fit_spec
 from oxe_loader.catalog.member import Member
-from oxe_loader.errors import ConfigError, DataError
+from oxe_loader.errors import ConfigError
 from oxe_loader.sources.formats import open_source
 from oxe_loader.sources.protocol import Schema
 from oxe_loader.storage import open_folder
@@ -55,17 +53,6 @@ def test_camera_roles(names, roles):
 def test_depth_follows_its_camera():
     steps = ARM | {"observation/wrist_depth": DEPTH, "observation/depth": vector(64, 64), "depth_limit": vector(1)}
     assert fitted(steps).depth == {"primary": "observation/depth", "wrist": "observation/wrist_depth"}
-
-
-def test_the_modality_file_tells_which_cameras_were_recorded(tmp_path):
-    (tmp_path / "meta").mkdir()
-    steps = {"action": vector(2), "observation.images.front": CAMERA, "observation.images.real": CAMERA}
-    source = source_of(steps, format="lerobot", folder=tmp_path)
-    (tmp_path / "meta/modality.json").write_text(json.dumps({"video": {"real": {}}}), encoding="utf-8-sig")
-    assert fit_spec(Member("a"), source).cameras == {"primary": "observation.images.real"}
-    (tmp_path / "meta/modality.json").write_text("[")
-    with pytest.raises(DataError, match=r"modality\.json"):
-        fit_spec(Member("a"), source)
 
 
 def test_an_action_in_parts():

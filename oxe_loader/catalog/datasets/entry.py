@@ -58,7 +58,7 @@ def entry(
     **details: Any,
 ) -> Entry:
     """Picture keys lie under `observation/`. `state_keys` are separated by spaces, with `0` for a column of zeros."""
-    recipe = {"absolute": (-1,), "unnormalized": (-1,)} | {
+    recipe: dict[str, Any] = {"absolute": (-1,), "unnormalized": (-1,)} | {
         key: details.pop(key) for key in list(details) if key in Blueprint.__dataclass_fields__
     }
     blueprint = Blueprint(

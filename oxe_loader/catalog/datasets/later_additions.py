@@ -49,7 +49,8 @@ ENTRIES = [
         DROID_ACTION, DROID_STATE, "proprio", state_encoding="POS_QUAT", version="1.0.0",
         swapped_cameras=("primary", "secondary"), idle_filter=True,
         success=Success("episode_metadata/file_path", "/success/"),
-        doubt="The state is 7 wide (position, Euler angles, gripper), though declared as a quaternion pose.",
+        doubt="The state is 7 wide (position, Euler angles, gripper), though declared as a quaternion pose. "
+        "For `successful_only`, which no fork has, an episode succeeded if its `file_path` contains `/success/`.",
     ),
     entry(
         "droid_wipe", "A wiping task on DROID's robot",
