@@ -29,7 +29,8 @@ _PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") f
 
 
 def find_weed() -> str | None:
-    return shutil.which(os.environ.get("OXE_TEST_WEED") or "weed")
+    found = shutil.which(os.environ.get("OXE_TEST_WEED") or "weed")
+    return found and os.path.abspath(found)
 
 
 class S3Server:

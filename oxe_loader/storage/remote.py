@@ -105,7 +105,7 @@ class RemoteFolder(Folder):
     def start_reading(self, ranges: Sequence[Range], *, fresh: bool = False) -> Pending:
         """The only way into the disk cache: a scan would flush it with ranges that nobody asks for again."""
         if fresh:
-            for name, _, _ in ranges:
+            for name in {name for name, _, _ in ranges}:
                 self._store.forget(self.describe(name))
         read = self.read if self._cache is None else self._read_anew if fresh else self._read_cached
         return start_reads(read, ranges, self.concurrency)

@@ -38,6 +38,7 @@ class WebStore(Store):
         self._query = query
         self._identity = object()
         self._requests: dict[str, tuple[wire.Request, float]] = {}
+        self._redirected: set[str] = set()
         self._latency = 0.5  # a running mean of the time to an answer's first byte
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,7 +60,8 @@ class WebStore(Store):
 
     def forget(self, url: str) -> None:
         super().forget(url)
-        self._requests.pop(url, None)
+        if url in self._redirected:  # the target may be that of one version
+            self._requests.pop(url, None)
         spool.forget((self._identity, url))
 
     def stat(self, url: str) -> FileStat | None:
@@ -196,6 +198,7 @@ class WebStore(Store):
                 body = response.read(SMALL_FILE_BYTES).decode(errors="replace")
             if status in (301, 302, 303, 307, 308) and "location" in response.headers:
                 request = self._follow(url, request, response.headers["location"])
+                self._redirected.add(url)
             elif status in (408, 429) or status >= 500 or "<Code>RequestTimeout<" in body:
                 raise Transient(_status(status, body), pause=_asked_pause(response.headers))
             elif remembered or (not corrected and (corrected := self.learn_from(response.headers, body))):

@@ -182,7 +182,6 @@ def test_the_hub(web, monkeypatch):
 
     with WebServer({}) as api:
         api.behaviour = answer
-        monkeypatch.setattr(settings, "ENDPOINT", api.url)
         storage = Storage(options={"endpoint": api.url, "token": "hf_word"})
         root = open_folder("hf://datasets/lab/arm@v2.1", storage)
         assert root.listing() == (["data"], []) and root.child("absent").listing() == ([], [])

@@ -136,6 +136,8 @@ def test_redirects_are_remembered_renewed_and_get_no_credentials(web):
         assert len(web.log) < 10 and web.log[1][0] == "/moved" and web.log[1][1]["Authorization"] == "token"
         cdn.files, target = {"/signed2": CONTENT}, f"{cdn.url}/signed2"
         assert folder.read("file", 0, 9) == CONTENT[:9]
+        cdn.files["/version2"], target = b"new", f"{cdn.url}/version2"
+        assert folder.start_reading([Range("file", 0, 3)], fresh=True).result() == [b"new"]
         assert not any("Authorization" in headers for _, headers in cdn.log)
 
 
