@@ -10,7 +10,7 @@ import numpy as np
 
 from oxe_loader.catalog.spec import DatasetSpec
 from oxe_loader.errors import ConfigError
-from oxe_loader.frames.normalization import Normalizer
+from oxe_loader.frames.normalization import Normalizer, state_offsets
 from oxe_loader.frames.settings import Settings
 from oxe_loader.index.entry import Entry
 from oxe_loader.index.table import Table
@@ -33,12 +33,6 @@ class ActionLayout:
     def subtract_state(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
         """`actions` is (N, rows, A) and `state` (N, P)."""
         return actions - state_offsets(self.relative_to or (), state)[:, None]
-
-
-def state_offsets(relative_to: tuple[int | None, ...] | list[int | None], state: np.ndarray) -> np.ndarray:
-    """What relative actions are measured from: (..., A), with 0 where a dimension is not relative."""
-    chosen = np.array([dimension is not None for dimension in relative_to])
-    return np.where(chosen, state[..., [dimension or 0 for dimension in relative_to]], np.float32(0))
 
 
 def cut_chunks(

@@ -44,3 +44,9 @@ class Normalizer:
             return values
         share = values if self._kind == "normal" else (values + 1) / 2
         return np.where(self._mask, share * self._span + self._origin, values)
+
+
+def state_offsets(relative_to: Sequence[int | None], state: np.ndarray) -> np.ndarray:
+    """What relative actions are measured from: (..., A), with 0 where a dimension is not relative."""
+    chosen = np.array([dimension is not None for dimension in relative_to])
+    return np.where(chosen, state[..., [dimension or 0 for dimension in relative_to]], np.float32(0))

@@ -26,7 +26,8 @@ class Plan:
 
     `arrays` has `position`, `member`, `frame`, `episode`, `step`, `instruction` (bytes), `timestep` (the window's steps
     as the recipe counts them), `observation_mask`, `actions`, `action_mask`, and where asked for `proprio`,
-    `proprio_mask`, `goal_step`, `goal_timestep` and `extra/<key>` (objects: a value, or the locator of a large one).
+    `proprio_mask`, `goal_step`, `goal_timestep`, `goal_proprio` and `extra/<key>` (objects: a value, or the locator of
+    a large one).
     """
 
     arrays: dict[str, np.ndarray]
@@ -106,6 +107,7 @@ class Planner:
             )
         if settings.images.goal:
             layouts.update(goal_step=((), np.int64), goal_timestep=((), np.int32))
+            layouts.update(goal_proprio=((self.proprio_width,), np.float32))
         return {name: np.zeros((count, *shape), dtype) for name, (shape, dtype) in layouts.items()}
 
     def _window_rows(self, located: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -142,6 +144,9 @@ class Planner:
             raw_goal = member.raw_rows(located, goal[:, None])
             arrays["goal_step"][samples] = raw_goal[:, 0] - located["raw_start"]
             arrays["goal_timestep"][samples] = goal - first
+            if member.proprio_normalizer:
+                state = member.proprio_normalizer.normalize(table.take("proprio", goal))
+                arrays["goal_proprio"][samples, : state.shape[1]] = state
 
         for view, locators in zip(self.views, plan.locators, strict=True):
             raw_rows = raw_goal if view.group == "goal_images" and raw_goal is not None else raw_window

@@ -42,6 +42,7 @@ class PeerRules:
     past_actions: int = 0  # rows before the current action; before the episode's start they repeat its first
     max_action: float | None = None  # an episode with a larger normalised value is left out
     max_proprio: float | None = None
+    depth_sizes: Mapping[str, Size | None] | None = None  # in place of the colour cameras' sizes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,7 +25,8 @@ class View:
 
 def views_of(settings: Settings) -> list[View]:
     def views(group: Literal["images", "goal_images", "depth"], cameras: Sequence[str], slots: int) -> list[View]:
-        return [View(group, name, slots, settings.size_of(name), settings.augmentation_of(name)) for name in cameras]
+        size_of = settings.peer.depth_sizes.get if group == "depth" and settings.peer.depth_sizes else settings.size_of
+        return [View(group, name, slots, size_of(name), settings.augmentation_of(name)) for name in cameras]
 
     return [
         *views("images", settings.cameras, settings.history + 1),

@@ -12,8 +12,9 @@ from oxe_loader import CacheError, DataError
 from oxe_loader.frames.settings import Settings
 from oxe_loader.index import parts
 from oxe_loader.sources.rlds.source import RldsSource
+from oxe_loader.storage.local import LocalFolder
 from oxe_loader.stream.engine import Engine
-from tests.toy_data import write_toy
+from tests.toy_data import encode, toy_image, write_toy
 
 LENGTHS = (4,) * 16
 
@@ -171,3 +172,11 @@ def test_a_cache_that_is_a_file_is_named(tmp_path):
     (tmp_path / "cache").write_text("")
     with pytest.raises(CacheError, match="cache_dir"):
         stream(tmp_path, tmp_path / "cache")
+
+
+def test_shards_with_one_size_and_one_stamp_are_told_apart(tmp_path, monkeypatch):
+    """Some network file systems give every file the same inode and time."""
+    write_toy(tmp_path, "toy", lengths=(1,) * 8, extra=lambda e, n: {"observation/image": [encode(toy_image(0, 0, 0))]})
+    expected, stat = stream(tmp_path, tmp_path / "fresh"), LocalFolder.stat
+    monkeypatch.setattr(LocalFolder, "stat", lambda *a: [found and found._replace(stamp="0") for found in stat(*a)])
+    assert stream(tmp_path, tmp_path / "cache") == expected
