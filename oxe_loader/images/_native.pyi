@@ -1,8 +1,7 @@
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-
-from oxe_loader.images.jobs import Job
 
 def kernel_names() -> tuple[str, ...]:
     """The kernels that this CPU runs, slowest first."""
@@ -10,11 +9,8 @@ def kernel_names() -> tuple[str, ...]:
 def new_workspace() -> object:
     """Scratch memory, for one thread at a time."""
 
-def probe(picture: Any) -> tuple[int, int, int, int, int]:
-    """Format (1 JPEG, 2 PNG), height, width, channels and bits; zeros for anything that the fast path leaves."""
-
-def png_data(picture: Any) -> bytes:
-    """A PNG's joined compressed data; empty if the file is cut short."""
+def png_data(picture: memoryview) -> bytes:
+    """A PNG's joined compressed data; empty if it is cut short, or of a kind that `unfilter` does not take."""
 
 def unfilter(kernel: str, workspace: object, lines: bytes, height: int, width: int, pixel_bytes: int, /) -> bytearray:
     """The pixels of a PNG's inflated lines."""
@@ -22,11 +18,16 @@ def unfilter(kernel: str, workspace: object, lines: bytes, height: int, width: i
 def render(
     kernel: str,
     workspace: object,
-    jobs: list[Job],
+    decoders: tuple[Callable[..., np.ndarray], Callable[[], Any]],
+    pictures: tuple[Any, ...],
     outs: np.ndarray,
-    channels_first: bool,
     parameters: np.ndarray | None,
     flip: np.ndarray | None,
+    options: tuple[bool, bool, bool, bool, int],
     /,
-) -> None:
-    """Runs the jobs in order, without the GIL."""
+) -> list[int]:
+    """Renders None, RGB arrays and sound JPEGs and 8-bit PNGs, and returns the other places, which it leaves alone.
+
+    `decoders` are simplejpeg's `decode_jpeg` and a maker of zlib inflaters. `options` are channels first, letterbox,
+    whether pictures must have the size of `outs`, scaled decoding, and the limit on pixels.
+    """

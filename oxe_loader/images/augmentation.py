@@ -73,8 +73,8 @@ class Augmentation:
         return rows.astype(np.float32)
 
 
-def check_parameters(rows: np.ndarray) -> None:
-    if not ((rows >= LOWEST) & (rows <= HIGHEST)).all():
+def check_parameters(rows: np.ndarray | None) -> None:
+    if rows is not None and not ((rows >= LOWEST) & (rows <= HIGHEST)).all():
         raise ConfigError("parameters are out of range. Make them with Augmentation.parameters from draws in [0, 1).")
 
 

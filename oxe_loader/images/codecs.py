@@ -124,10 +124,10 @@ def jpeg_header(data: memoryview) -> tuple[int, int, str]:
     return *check_pixels(height, width), space
 
 
-def decode_jpeg(data: Any, space: str = "RGB", at_least: tuple[int, int] = (0, 0), buffer: Any = None) -> np.ndarray:
+def decode_jpeg(data: memoryview, space: str = "RGB", at_least: tuple[int, int] = (0, 0)) -> np.ndarray:
     """The fast integer DCT with smooth upsampling, which is TensorFlow's default. Check the size first."""
     try:
-        return simplejpeg.decode_jpeg(data, space, True, False, at_least[0], at_least[1], buffer=buffer)
+        return simplejpeg.decode_jpeg(data, space, True, False, at_least[0], at_least[1])
     except (ValueError, KeyError) as error:
         raise DataError(f"the JPEG cannot be decoded ({error})") from None
 

@@ -6,9 +6,6 @@ import functools
 import logging
 import os
 import threading
-from typing import Any
-
-import numpy as np
 
 from oxe_loader.checks import one_of
 
@@ -18,7 +15,6 @@ except ImportError:
     native = None  # type: ignore[assignment]
 
 NUMPY = "numpy"
-OTHER, JPEG, PNG = range(3)  # the formats that `probe` tells apart
 
 _logger = logging.getLogger(__name__)
 _warned = threading.Lock()  # taken once and never waited for
@@ -42,15 +38,9 @@ def kernel_name() -> str:
     return kernel_names()[-1]
 
 
-def probe(picture: Any) -> tuple[int, int, int, int, int]:
-    """Format, height, width, channels and bits of a picture that the C kernel's fast path takes; else zeros."""
-    return (OTHER, 0, 0, 0, 0) if kernel_name() == NUMPY else native.probe(picture)
-
-
 class _Scratch(threading.local):
     def __init__(self) -> None:
         self.workspace = native.new_workspace() if native else None
-        self.decoded = np.empty(0, np.uint8)
 
 
 scratch = _Scratch()

@@ -6,9 +6,10 @@ so a PNG is checked here before Pillow sees it.
 
 from __future__ import annotations
 
+import functools
 import struct
 import zlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from isal import igzip_lib
@@ -21,6 +22,8 @@ PALETTE = 3
 _FILTERS = bytes(range(5))
 _CHANNELS = {0: 1, 2: 3, PALETTE: 1, 4: 2, 6: 4}
 _ADAM7 = ((0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1))
+
+new_inflater = functools.partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_ZLIB)
 
 
 class Header(NamedTuple):
@@ -35,26 +38,22 @@ class Header(NamedTuple):
         return _CHANNELS[self.color_type]
 
 
-def inflate(picture: Any, height: int, row_bytes: int) -> bytes | None:
-    """The filtered lines of a PNG that `kernel.probe` took; None if it is damaged, and `check_data` then says how."""
-    size = height * (row_bytes + 1)
-    inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
+def decode_plain(data: memoryview, header: Header) -> np.ndarray | None:
+    """The stored (H, W, channels), by the C kernel; None for rare kinds, and for damage, which `check_data` names."""
+    name = kernel.kernel_name()
+    if name == kernel.NUMPY or not (compressed := kernel.native.png_data(data)):
+        return None
+    pixel_bytes = header.channels * header.bits // 8
+    stride = header.width * pixel_bytes + 1
+    inflater = new_inflater()
     try:
-        lines = inflater.decompress(kernel.native.png_data(picture), size + 1)
+        lines = inflater.decompress(compressed, header.height * stride + 1)
     except igzip_lib.IsalError:
         return None
-    return lines if len(lines) == size and inflater.eof and not lines[:: row_bytes + 1].strip(_FILTERS) else None
-
-
-def decode_plain(picture: Any, header: Header) -> np.ndarray | None:
-    """The stored (H, W, channels) of a PNG, or None where the fast path does not apply. Check the size first."""
-    pixel_bytes = header.channels * header.bits // 8
-    if kernel.probe(picture)[0] != kernel.PNG or not (
-        lines := inflate(picture, header.height, header.width * pixel_bytes)
-    ):
+    if len(lines) != header.height * stride or not inflater.eof or lines[::stride].strip(_FILTERS):
         return None
-    pixels = kernel.native.unfilter(kernel.kernel_name(), kernel.scratch.workspace, lines, *header[:2], pixel_bytes)
-    return np.frombuffer(pixels, f">u{header.bits // 8}").reshape(*header[:2], header.channels)
+    pixels = kernel.native.unfilter(name, kernel.scratch.workspace, lines, header.height, header.width, pixel_bytes)
+    return np.frombuffer(pixels, f">u{header.bits // 8}").reshape(header.height, header.width, header.channels)
 
 
 def read_header(data: memoryview) -> Header:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from oxe_loader.images.augmentation import check_parameters
 from oxe_loader.images.geometry import crop_taps, lanczos_taps, resample
-from oxe_loader.images.jobs import REPEAT, RGB, Job
 
 
 def render(picture: np.ndarray, size: tuple[int, int], parameters: np.ndarray | None) -> np.ndarray:
@@ -46,18 +44,3 @@ def _adjust_in_hsv(planes: np.ndarray, saturation: float, hue: float) -> np.ndar
     sector = np.array([5, 3, 1], np.float32)[:, None, None] + sixths + 6 * hue
     sector -= 6 * np.floor(sector / 6)
     return value - np.minimum(chroma * saturation, value) * np.clip(np.minimum(sector, 4 - sector), 0, 1)
-
-
-def run_jobs(
-    jobs: list[Job], outs: np.ndarray, channels_first: bool, parameters: np.ndarray | None, flip: np.ndarray | None
-) -> None:
-    """The twin of `_native.render`."""
-    outs = outs.transpose(0, 2, 3, 1) if channels_first else outs
-    for place, layout, pixels, _, _, (top, left, height, width) in jobs:
-        outs[place] = outs[place - 1] if layout == REPEAT else 0
-        if layout == RGB:
-            row = None if parameters is None else parameters[place]
-            if row is not None:
-                check_parameters(row)
-            pixels = pixels[:, :, ::-1] if flip is not None and flip[place] else pixels
-            outs[place, top : top + height, left : left + width] = render(pixels, (height, width), row)

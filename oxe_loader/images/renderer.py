@@ -1,7 +1,7 @@
 """Decodes, resizes and augments pictures straight into the caller's array.
 
-Decoders and the kernel all run without the GIL. Taking it back is what limits threads, so one call of the kernel
-serves as many decoded pictures as stay in the CPU's cache.
+The C module takes the common pictures, a whole batch in one call. The code here takes those that it leaves, and
+all of them when it is absent: rare formats, and damaged files, whose causes are named here.
 """
 
 from __future__ import annotations
@@ -11,15 +11,15 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
+import simplejpeg
 
+from oxe_loader import limits
 from oxe_loader.checks import one_of
 from oxe_loader.errors import ConfigError, DataError
 from oxe_loader.images import codecs, geometry, kernel, png, reference
 from oxe_loader.images.augmentation import NEUTRAL, check_parameters
-from oxe_loader.images.jobs import BLANK, REPEAT, RGB, Job, without_source
 
-_GROUP_BYTES = 3 << 18  # of decoded pictures, after which the kernel runs
-_LARGEST_KEPT_BUFFER = 32 << 20  # holds a 4K frame
+_DECODERS = simplejpeg.decode_jpeg, png.new_inflater
 
 
 @dataclass(frozen=True)
@@ -56,27 +56,23 @@ class Renderer:
         parameters = _rows("parameters", parameters, np.float32, (len(pictures), len(NEUTRAL)))
         flip = _rows("flip", flip, np.bool_, (len(pictures),))
         failures: dict[int, str] = {}
-        jobs: list[Job] = []
-        used, previous = 0, None
-        for place, picture in enumerate(pictures):
+        for place in self._render_natively(tuple(pictures), outs, parameters, flip):
+            picture, row = pictures[place], slice(place, place + 1)
             if picture is None:
-                job = without_source(place, BLANK)
-            elif picture is previous and _repeats(parameters, place) and _repeats(flip, place):
-                job = without_source(place, REPEAT)
+                outs[place] = 0
+            elif place and picture is pictures[place - 1] and _repeats(parameters, place) and _repeats(flip, place):
+                outs[place] = outs[place - 1]
                 if place - 1 in failures:
                     failures[place] = failures[place - 1]
             else:
-                if used >= _GROUP_BYTES:
-                    self._run(jobs, outs, parameters, flip)
-                    jobs, used = [], 0
                 try:
-                    job = self._decode(place, picture, size, used)
-                    used += 3 * job[3] * job[4]
+                    pixels, box = self._decode(picture, size)
                 except DataError as error:
-                    job, failures[place] = without_source(place, BLANK), str(error)
-            jobs.append(job)
-            previous = picture
-        self._run(jobs, outs, parameters, flip)
+                    outs[place], failures[place] = 0, str(error)
+                    continue
+                if flip is not None and flip[place]:
+                    pixels = np.ascontiguousarray(pixels[:, :, ::-1])
+                self._draw(pixels, box, outs[row], None if parameters is None else parameters[row])
         return failures
 
     def _size_of(self, outs: np.ndarray, count: int) -> tuple[int, int]:
@@ -90,32 +86,40 @@ class Renderer:
         found = f"{getattr(outs, 'dtype', type(outs).__name__)} {shape}"
         raise ConfigError(f"outs must be a writable, C-contiguous uint8 array of shape {wanted}; this one is {found}.")
 
-    def _decode(self, place: int, picture: Any, size: tuple[int, int], used: int) -> Job:
-        kind, height, width, channels, bits = kernel.probe(picture)
-        stored = codecs.check_pixels(height, width) if kind else codecs.picture_size(picture)
+    def _render_natively(
+        self, pictures: tuple[Any, ...], outs: np.ndarray, parameters: np.ndarray | None, flip: np.ndarray | None
+    ) -> Sequence[int]:
+        """Returns the places that are left to do."""
+        name = kernel.kernel_name()
+        if name == kernel.NUMPY:
+            check_parameters(parameters)
+            return range(len(pictures))
+        letterbox, exact_size = self.fit == "letterbox", self.size is None
+        options = self.channels_first, letterbox, exact_size, self.scaled_decode, limits.MAX_IMAGE_PIXELS
+        workspace = kernel.scratch.workspace
+        try:
+            return kernel.native.render(name, workspace, _DECODERS, pictures, outs, parameters, flip, options)
+        except ValueError:
+            check_parameters(parameters)
+            raise
+
+    def _decode(self, picture: codecs.Picture, size: tuple[int, int]) -> tuple[np.ndarray, tuple[int, int, int, int]]:
+        stored = codecs.picture_size(picture)
         if self.size is None and stored != size:
             raise DataError(f"the picture is {stored[0]}x{stored[1]}, but the others are {size[0]}x{size[1]}")
         box = geometry.placement(stored, size, self.fit)
-        if kind == kernel.PNG and bits == 8 and (lines := png.inflate(picture, height, width * channels)):
-            return place, channels, lines, height, width, box
-        at_least = _reduced(stored, box[2:]) if self.scaled_decode else stored
-        if kind == kernel.JPEG:
-            pixels = codecs.decode_jpeg(picture, "RGB", at_least, _decode_buffer(used, 3 * height * width))
-        else:
-            pixels = codecs.decode_rgb(picture, at_least)
-        return place, RGB, pixels, pixels.shape[0], pixels.shape[1], box
+        return codecs.decode_rgb(picture, _reduced(stored, box[2:]) if self.scaled_decode else stored), box
 
-    def _run(self, jobs: list[Job], outs: np.ndarray, parameters: np.ndarray | None, flip: np.ndarray | None) -> None:
-        name = kernel.kernel_name()
-        if name == kernel.NUMPY:
-            reference.run_jobs(jobs, outs, self.channels_first, parameters, flip)
-            return
-        try:
-            kernel.native.render(name, kernel.scratch.workspace, jobs, outs, self.channels_first, parameters, flip)
-        except ValueError:
-            if parameters is not None:
-                check_parameters(parameters)
-            raise
+    def _draw(
+        self, pixels: np.ndarray, box: tuple[int, int, int, int], out: np.ndarray, parameters: np.ndarray | None
+    ) -> None:
+        """`out` and `parameters` are batches of one. A reduced JPEG keeps its shape exactly, and so its box."""
+        if self._render_natively((pixels,), out, parameters, None):
+            top, left, height, width = box
+            canvas = out[0].transpose(1, 2, 0) if self.channels_first else out[0]
+            canvas[:] = 0
+            row = None if parameters is None else parameters[0]
+            canvas[top : top + height, left : left + width] = reference.render(pixels, (height, width), row)
 
 
 def _rows(name: str, values: Any, dtype: type, shape: tuple[int, ...]) -> np.ndarray | None:
@@ -138,13 +142,3 @@ def _reduced(stored: tuple[int, int], wanted: tuple[int, ...]) -> tuple[int, int
         if not height % factor and not width % factor and height >= factor * wanted[0] and width >= factor * wanted[1]:
             return height // factor, width // factor
     return stored
-
-
-def _decode_buffer(start: int, length: int) -> np.ndarray:
-    """A part of this thread's memory for decoded pictures. Parts in use keep an outgrown buffer alive."""
-    if length > _LARGEST_KEPT_BUFFER:
-        return np.empty(length, np.uint8)
-    scratch = kernel.scratch
-    if start + length > len(scratch.decoded):
-        scratch.decoded = np.empty(_GROUP_BYTES + length, np.uint8)
-    return scratch.decoded[start : start + length]

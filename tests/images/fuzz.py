@@ -53,7 +53,9 @@ def one_input(data):
                 read(exact)
         return
     # Checksums would stop nearly every mutation, so the other inputs become the content of a sound picture.
-    height, width, channels = 1 + options[4], 1 + options[5] * (1 + options[7] % 4), 1 + options[6] % 4
+    height, width, channels = 1 + options[4] % 70, 1 + options[5], 1 + options[6] % 4
+    if options[7] % 8 == 0:
+        height, width = width * 2, height
     if options[3] % 4 == 1:
         picture = np.resize(exact, (height, width, 3))
     else:

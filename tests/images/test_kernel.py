@@ -102,24 +102,27 @@ def test_results_do_not_depend_on_what_came_before(native_kernel):
 
 @needs_native
 @pytest.mark.parametrize(
-    "job",
+    ("shape", "parameters", "flip"),
     [
-        (2, 0, bytes(12), 2, 2, (0, 0, 4, 4)),
-        (-1, 0, bytes(12), 2, 2, (0, 0, 4, 4)),
-        (0, -1, None, 0, 0, (0, 0, 0, 0)),
-        (0, 0, bytes(11), 2, 2, (0, 0, 4, 4)),
-        (0, 3, bytes(12), 2, 2, (0, 0, 4, 4)),
-        (0, 5, bytes(22), 2, 2, (0, 0, 4, 4)),
-        (0, 0, b"", 0, 2, (0, 0, 4, 4)),
-        (0, 0, bytes(12), 2, 2, (1, 0, 4, 4)),
-        (0, 0, bytes(12), 2, 2, (0, -1, 4, 4)),
-        (0, 0, bytes(12), 2, 2, (0, 0, 0, 4)),
+        ((2, 3, 4, 4), None, None),
+        ((1, 4, 4, 3), None, None),
+        ((1, 3, 0, 4), None, None),
+        ((1, 3, 16), None, None),
+        ((1, 3, 4, 4), draw(2), None),
+        ((1, 3, 4, 4), None, b""),
     ],
 )
-def test_the_native_call_checks_its_jobs(job):
-    outs = np.zeros((2, 3, 4, 4), np.uint8)
+def test_the_native_render_checks_sizes_itself(shape, parameters, flip):
+    arguments = (noise(2, 2),), np.zeros(shape, np.uint8), parameters, flip, (True, False, False, False, 99)
     with pytest.raises(ValueError):
-        kernels.native.render("portable", kernels.scratch.workspace, [job], outs, True, None, None)
+        kernels.native.render("portable", kernels.scratch.workspace, (None, None), *arguments)
+
+
+@needs_native
+@pytest.mark.parametrize("arguments", [(bytes(13), 2, 2, 3), (bytes(22), 2, 2, 5), (b"", 0, 2, 3), (bytes(2), 2, 2, 0)])
+def test_the_native_unfilter_checks_sizes_itself(arguments):
+    with pytest.raises(ValueError):
+        kernels.native.unfilter("portable", kernels.scratch.workspace, *arguments)
 
 
 def test_an_unknown_kernel_is_refused(use_kernel):

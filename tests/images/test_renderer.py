@@ -1,12 +1,15 @@
+import gc
 import multiprocessing
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import simplejpeg
 
 from oxe_loader.errors import ConfigError
-from oxe_loader.images import Augmentation, Renderer, codecs, decode_color, encode_picture
+from oxe_loader.images import Augmentation, Renderer, codecs, png, decode_color, encode_picture
 from tests.images.pictures import difference, draw, png_of, render, saved, scene, try_render
 
 JPEG = encode_picture(scene(48, 64), "jpeg")
@@ -36,9 +39,45 @@ def test_any_kind_of_buffer_is_taken(kernel):
     assert (render(pictures, (48, 64)) == picture).all()
 
 
+def replace_jpeg_decoder(monkeypatch, decode):
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", decode)
+    monkeypatch.setattr("oxe_loader.images.renderer._DECODERS", (decode, png.new_inflater))
+
+
+def test_common_pictures_stay_in_c(native_kernel, monkeypatch):
+    grey, progressive = encode_picture(scene(9, 9)[:, :, 0], "jpeg"), saved(scene(9, 9), "JPEG", progressive=True)
+    pictures = [JPEG, JPEG, PNG, None, grey, progressive, scene(9, 9), memoryview(JPEG), np.frombuffer(PNG, np.uint8)]
+    monkeypatch.delattr(codecs, "picture_size")
+    for options in {}, {"fit": "letterbox"}, {"scaled_decode": True}:
+        assert render(pictures, (8, 8), **options).any(axis=(1, 2, 3)).sum() == len(pictures) - 1
+
+
+def test_an_interrupt_is_not_taken_for_a_bad_picture(kernel, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    replace_jpeg_decoder(monkeypatch, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        render([PNG, JPEG], (8, 8))
+
+
+def test_no_reference_or_object_is_leaked(native_kernel):
+    pictures = [bytearray(JPEG), bytearray(PNG), scene(9, 9), bytearray(PNG[:-20]), bytearray(JPEG[:-20]), None]
+    renderer, outs, rows = Renderer((8, 8)), np.empty((6, 3, 8, 8), np.uint8), draw(6)
+
+    def counts_after(calls):
+        for _ in range(calls):
+            renderer.render(pictures, outs, rows)
+        gc.collect()
+        return [sys.getrefcount(value) for value in (*pictures[:-1], outs, rows)], sys.getallocatedblocks()
+
+    (references, blocks), (later_references, later_blocks) = counts_after(50), counts_after(1000)
+    assert later_references == references and later_blocks < blocks + 500
+
+
 def test_repeats_are_decoded_once(kernel, monkeypatch):
-    calls, decode = [], codecs.decode_jpeg
-    monkeypatch.setattr(codecs, "decode_jpeg", lambda *arguments: calls.append(1) or decode(*arguments))
+    calls, decode = [], simplejpeg.decode_jpeg
+    replace_jpeg_decoder(monkeypatch, lambda *arguments: calls.append(1) or decode(*arguments))
     rows, flip = draw(2)[[0, 0, 0, 1, 1]], np.array([0, 0, 0, 0, 1], bool)
     outs = render([JPEG] * 5, (16, 16), rows, flip)
     assert len(calls) == 3

@@ -2,6 +2,9 @@
 #ifdef EMULATE_X86
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
+#ifndef _mm512_cvtepu8_epi16 /* older SIMDe lacks it */
+#define _mm512_cvtepu8_epi16(bytes) _mm512_and_si512(_mm512_cvtepi8_epi16(bytes), _mm512_set1_epi16(0xFF))
+#endif
 #define INLINE static inline
 #define OUTLINE static
 #else

@@ -1,0 +1,199 @@
+/* The loop over a batch. It is in C because each decode pushes the interpreter out of the CPU's caches, which makes
+ * a few lines of Python between two decodes hold the GIL several times longer than they seem to.
+ *
+ * The decoders release the GIL themselves. The kernel takes a group of decoded pictures at a time, so that the GIL
+ * changes hands seldom and the pixels are still in a cache.
+ */
+#include "batch.h"
+
+#define GROUP_BYTES (3 << 18)
+#define ROW_BYTES (PARAMETER_COUNT * sizeof(float))
+
+typedef enum { LEFT, BLANK, REPEAT, ARRAY, JPEG, PNG } Kind;
+
+typedef struct {
+    Kind kind;
+    Py_buffer stored, decoded;
+    int height, width, channels;
+    int out_height, out_width; /* without a letterbox's bars */
+    size_t offset, length;     /* of its part of the group's memory: a JPEG's pixels, or a PNG's compressed data */
+} Item;
+
+static size_t rgb_bytes(const Item *item) { return (size_t)item->height * item->width * 3; }
+static size_t line_bytes(const Item *item) { return (size_t)item->width * item->channels + 1; }
+static int between(int64_t value, int low, int high) { return value < low ? low : value > high ? high : (int)value; }
+
+static bool repeats(const char *rows, size_t size, Py_ssize_t place) {
+    return !rows || !memcmp(rows + place * size, rows + (place - 1) * size, size);
+}
+
+static Kind read_size(Item *item) {
+    const Py_buffer *view = &item->stored;
+    if (view->format && strcmp(view->format, "B")) return LEFT;
+    if (view->ndim == 3 && view->shape[2] == 3 && view->shape[0] <= MAX_SIDE && view->shape[1] <= MAX_SIDE) {
+        item->height = (int)view->shape[0], item->width = (int)view->shape[1];
+        return ARRAY;
+    }
+    Header header = view->ndim == 1 ? read_header(view->buf, view->len) : (Header){0};
+    item->height = header.height, item->width = header.width, item->channels = header.channels;
+    return header.bits != 8 ? LEFT : header.format == FORMAT_JPEG ? JPEG : PNG;
+}
+
+static Kind classify(const Batch *batch, PyObject *pictures, Py_ssize_t place, Item *item) {
+    PyObject *picture = PyTuple_GET_ITEM(pictures, place);
+    if (picture == Py_None) return BLANK;
+    if (place && picture == PyTuple_GET_ITEM(pictures, place - 1) && repeats(batch->parameters, ROW_BYTES, place) &&
+        repeats(batch->flips, 1, place))
+        return REPEAT;
+    if (PyObject_GetBuffer(picture, &item->stored, PyBUF_ND | PyBUF_FORMAT)) {
+        PyErr_Clear();
+        return LEFT;
+    }
+    Kind kind = read_size(item);
+    int64_t height = item->height, width = item->width;
+    if (height < 1 || width < 1 || height * width > batch->max_pixels) return LEFT;
+    if (batch->exact_size && (height != batch->height || width != batch->width)) return LEFT;
+    item->out_height = batch->letterbox ? between(height * batch->width / width, 1, batch->height) : batch->height;
+    item->out_width = batch->letterbox ? between(width * batch->height / height, 1, batch->width) : batch->width;
+    return kind;
+}
+
+/* Shares out the group's memory, and returns where the group ends. */
+static Py_ssize_t plan_group(Item *items, Py_ssize_t place, Py_ssize_t count, size_t *memory, bool *has_png) {
+    for (size_t decoded = 0; place < count; place++) {
+        Item *item = &items[place];
+        if (item->kind != JPEG && item->kind != PNG) continue;
+        if (decoded >= GROUP_BYTES) break;
+        decoded += rgb_bytes(item);
+        item->offset = *memory;
+        item->length = item->kind == JPEG ? rgb_bytes(item) : (size_t)item->stored.len;
+        *memory += (item->length + 63) & ~(size_t)63;
+        *has_png |= item->kind == PNG;
+    }
+    return place;
+}
+
+/* Only whole quotients keep the picture's geometry, and only these factors have fast code in libjpeg. */
+static int reduction(const Item *item) {
+    int factor = 8;
+    while (factor > 1 && (item->height % factor || item->width % factor || item->height < factor * item->out_height ||
+                          item->width < factor * item->out_width))
+        factor /= 2;
+    return factor;
+}
+
+static bool decode_jpeg(const Batch *batch, Item *item, PyObject *memory) {
+    static PyObject *rgb;
+    if (!rgb && !(rgb = PyUnicode_InternFromString("RGB"))) return false;
+    int factor = batch->scaled_decode ? reduction(item) : 1;
+    /* data, colorspace, fastdct, fastupsample, min_height, min_width, min_factor, buffer */
+    PyObject *pixels = PyObject_CallFunction(batch->decode_jpeg, "OOOOiiiO", item->stored.obj, rgb, Py_True, Py_False,
+                                             item->height / factor, item->width / factor, 1, memory);
+    const Py_buffer *view = &item->decoded;
+    bool good = pixels && !PyObject_GetBuffer(pixels, &item->decoded, PyBUF_ND) && view->ndim == 3 &&
+                view->shape[2] == 3 && view->len && view->shape[0] <= item->height && view->shape[1] <= item->width;
+    Py_XDECREF(pixels);
+    if (good) item->height = (int)view->shape[0], item->width = (int)view->shape[1];
+    return good;
+}
+
+static bool inflate_png(const Batch *batch, Item *item, PyObject *compressed) {
+    static PyObject *decompress, *eof;
+    if (!decompress && !(decompress = PyUnicode_InternFromString("decompress"))) return false;
+    if (!eof && !(eof = PyUnicode_InternFromString("eof"))) return false;
+    size_t size = item->height * line_bytes(item);
+    PyObject *limit = PyLong_FromSize_t(size + 1);
+    PyObject *inflater = limit ? PyObject_CallNoArgs(batch->new_inflater) : NULL;
+    PyObject *lines = inflater ? PyObject_CallMethodObjArgs(inflater, decompress, compressed, limit, NULL) : NULL;
+    PyObject *ended = lines ? PyObject_GetAttr(inflater, eof) : NULL;
+    bool good = ended && PyObject_IsTrue(ended) == 1 && !PyObject_GetBuffer(lines, &item->decoded, PyBUF_SIMPLE) &&
+                (size_t)item->decoded.len == size;
+    Py_XDECREF(ended);
+    Py_XDECREF(lines);
+    Py_XDECREF(inflater);
+    Py_XDECREF(limit);
+    return good;
+}
+
+/* False only for an exception that must reach the caller, such as KeyboardInterrupt. */
+static bool decode(const Batch *batch, Item *item) {
+    if (item->kind != JPEG && item->kind != PNG) return true;
+    PyObject *memory = PyMemoryView_FromMemory((char *)batch->space->group.data + item->offset, item->length, PyBUF_WRITE);
+    if (!memory || !(item->kind == JPEG ? decode_jpeg : inflate_png)(batch, item, memory)) item->kind = LEFT;
+    Py_XDECREF(memory);
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return false;
+    PyErr_Clear();
+    return true;
+}
+
+static bool has_known_filters(const Item *item) {
+    for (int y = 0; y < item->height; y++)
+        if (((const uint8_t *)item->decoded.buf)[y * line_bytes(item)] > 4) return false;
+    return true;
+}
+
+/* Runs without the GIL. False if memory ran out. */
+static bool draw(const Batch *batch, Item *item, Py_ssize_t place) {
+    size_t plane = (size_t)batch->height * batch->width, step = batch->planar ? 1 : 3, stride = batch->width * step;
+    uint8_t *out = batch->outs + place * 3 * plane;
+    if ((item->kind == REPEAT && item[-1].kind == LEFT) || (item->kind == PNG && !has_known_filters(item)))
+        item->kind = LEFT;
+    if (item->kind == LEFT) return true;
+    if (item->kind == REPEAT) return memcpy(out, out - 3 * plane, 3 * plane), true;
+    if (item->out_height < batch->height || item->out_width < batch->width) memset(out, 0, 3 * plane);
+    if (item->kind == BLANK) return true;
+
+    Pixels source = {item->kind == ARRAY ? item->stored.buf : item->decoded.buf, item->height, item->width,
+                     (size_t)item->width * 3};
+    if (item->kind == PNG) {
+        source = batch->kernel->unfilter(batch->space, source.data, source.height, source.width, item->channels);
+        source = as_rgb(batch->space, source, item->channels);
+    }
+    out += (batch->height - item->out_height) / 2 * stride + (batch->width - item->out_width) / 2 * step;
+    Target target = {out, item->out_height, item->out_width, stride, batch->planar ? plane : 0};
+    float row[PARAMETER_COUNT];
+    const float *parameters = batch->parameters ? memcpy(row, batch->parameters + place * ROW_BYTES, ROW_BYTES) : NULL;
+    bool flip = batch->flips && batch->flips[place];
+    return source.data && batch->kernel->render(batch->space, source, target, parameters, flip);
+}
+
+/* Each turn draws the group that is decoded, prepares the next one in the same break from the GIL, and decodes it. */
+static bool run(const Batch *batch, Item *items, Py_ssize_t count) {
+    for (Py_ssize_t drawn = 0, decoded = 0; drawn < count;) {
+        size_t memory = 0;
+        bool good = true, has_png = false;
+        Py_ssize_t stop = plan_group(items, decoded, count, &memory, &has_png);
+        PyThreadState *thread = drawn < decoded || has_png ? PyEval_SaveThread() : NULL;
+        for (Py_ssize_t i = drawn; good && i < decoded; i++) good = draw(batch, &items[i], i);
+        uint8_t *group = memory ? reserve(&batch->space->group, memory) : NULL;
+        good = good && (group || !memory);
+        for (Item *item = items + decoded; good && item < items + stop; item++)
+            if (item->kind == PNG)
+                item->length = join_png_data(item->stored.buf, item->stored.len, group + item->offset, item->length);
+        if (thread) PyEval_RestoreThread(thread);
+        if (!good) return PyErr_NoMemory(), false;
+        for (; drawn < decoded; drawn++) PyBuffer_Release(&items[drawn].decoded);
+        for (; decoded < stop; decoded++)
+            if (!decode(batch, &items[decoded])) return false;
+    }
+    return true;
+}
+
+PyObject *render_batch(const Batch *batch, PyObject *pictures) {
+    Py_ssize_t count = PyTuple_GET_SIZE(pictures);
+    Item *items = PyMem_Calloc(count + 1, sizeof *items);
+    if (!items) return PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < count; i++) items[i].kind = classify(batch, pictures, i, &items[i]);
+    PyObject *left = run(batch, items, count) ? PyList_New(0) : NULL;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyBuffer_Release(&items[i].stored);
+        PyBuffer_Release(&items[i].decoded);
+        if (!left || items[i].kind != LEFT) continue;
+        PyObject *place = PyLong_FromSsize_t(i);
+        if (!place || PyList_Append(left, place)) Py_CLEAR(left);
+        Py_XDECREF(place);
+    }
+    PyMem_Free(items);
+    trim_workspace(batch->space, LARGEST_KEPT_BUFFER);
+    return left;
+}
