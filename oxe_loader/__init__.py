@@ -12,30 +12,50 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from oxe_loader.catalog.custom import register_dataset as register_dataset
     from oxe_loader.catalog.mixtures import OXE_NAMED_MIXTURES as OXE_NAMED_MIXTURES
+    from oxe_loader.compat.spatialvla import OpenXIterableDataset as OpenXIterableDataset
+    from oxe_loader.compat.spatialvla import build_datasets as build_datasets
     from oxe_loader.errors import CacheError as CacheError
     from oxe_loader.errors import ConfigError as ConfigError
     from oxe_loader.errors import DataError as DataError
     from oxe_loader.errors import DatasetNotFoundError as DatasetNotFoundError
     from oxe_loader.errors import LoaderError as LoaderError
     from oxe_loader.errors import StorageError as StorageError
+    from oxe_loader.errors import WorkerError as WorkerError
     from oxe_loader.frames.options import ActionOptions as ActionOptions
     from oxe_loader.frames.options import BlockOrder as BlockOrder
     from oxe_loader.frames.options import ImageOptions as ImageOptions
     from oxe_loader.frames.options import Replace as Replace
     from oxe_loader.images import Augmentation as Augmentation
+    from oxe_loader.processing.action_tokens import ActionTokenizer as ActionTokenizer
+    from oxe_loader.processing.calls import Batched as Batched
+    from oxe_loader.processing.multimodal import TransformersProcessor as TransformersProcessor
     from oxe_loader.storage import Storage as Storage
     from oxe_loader.training.frame_dataset import FrameDataset as FrameDataset
+    from oxe_loader.training.loader import make_dataloader as make_dataloader
 
 __version__ = "0.1.0"
 
 _PUBLIC = {
     "catalog.custom": ("register_dataset",),
     "catalog.mixtures": ("OXE_NAMED_MIXTURES",),
-    "errors": ("CacheError", "ConfigError", "DataError", "DatasetNotFoundError", "LoaderError", "StorageError"),
+    "compat.spatialvla": ("OpenXIterableDataset", "build_datasets"),
+    "errors": (
+        "CacheError",
+        "ConfigError",
+        "DataError",
+        "DatasetNotFoundError",
+        "LoaderError",
+        "StorageError",
+        "WorkerError",
+    ),
     "frames.options": ("ActionOptions", "BlockOrder", "ImageOptions", "Replace"),
     "images": ("Augmentation",),
+    "processing.action_tokens": ("ActionTokenizer",),
+    "processing.calls": ("Batched",),
+    "processing.multimodal": ("TransformersProcessor",),
     "storage": ("Storage",),
     "training.frame_dataset": ("FrameDataset",),
+    "training.loader": ("make_dataloader",),
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = sorted(_HOMES)

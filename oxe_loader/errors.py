@@ -30,3 +30,14 @@ class StorageError(LoaderError):
 
 class CacheError(LoaderError):
     """The index cache cannot be written, or is damaged."""
+
+
+class WorkerError(LoaderError, RuntimeError):
+    """A DataLoader worker process died."""
+
+    @classmethod
+    def died(cls, cause: str) -> WorkerError:
+        return cls(
+            f"{cause.strip().rstrip('.')}. The usual cause is a lack of memory: use fewer workers, or num_workers=0, "
+            "which decodes on threads. Iterating again starts new workers and goes on with the next batch."
+        )
