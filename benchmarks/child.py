@@ -18,6 +18,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from benchmarks.procfs import group_cpu_seconds
+
 
 def _listen(pipe: int, commands: queue.SimpleQueue[dict[str, Any]]) -> None:
     """The pipe closes when the run ends, however it ends. This process group goes with it, busy or not."""
@@ -50,9 +52,9 @@ def _serve(module: Any, commands: queue.SimpleQueue[dict[str, Any]], reply: Call
             reply(construction_s=constructed - begin, first_sample_s=time.perf_counter() - begin)
         elif command["do"] == "window":
             consume(stream, command["lead_in"])  # uses up whatever was prefetched while others ran
-            reply()
+            cpu_before = group_cpu_seconds()
             samples, seconds = consume(stream, command["seconds"])
-            reply(samples=samples, seconds=seconds)
+            reply(samples=samples, seconds=seconds, cpu_seconds=group_cpu_seconds() - cpu_before)
 
 
 def main(module_name: str, command_pipe: int, reply_pipe: int) -> None:

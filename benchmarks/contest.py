@@ -90,14 +90,8 @@ class Entrant:
         factor = timing.slow_factor if self.contender.slow else 1
         for child in self._running:
             child.send("window", lead_in=timing.lead_in * factor, seconds=timing.window * factor)
-        cpu = 0.0
-        for child in self._running:
-            child.receive()
-            cpu -= child.cpu_seconds()
-        replies = []
-        for child in self._running:
-            replies.append(child.receive())
-            cpu += child.cpu_seconds()
+        replies = [child.receive() for child in self._running]
+        cpu = sum(reply["cpu_seconds"] for reply in replies)
         self.result.setdefault("windows", []).append(
             {
                 "samples_per_s": sum(reply["samples"] / reply["seconds"] for reply in replies),

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.memory import megabytes
+from benchmarks.procfs import megabytes
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 TIME_LIMIT_S = 300.0  # for each reply
@@ -92,14 +92,6 @@ class Child:
                 log.write(reply["error"])
             raise ContenderFailed(f"{reply['error'].strip().splitlines()[-1][:300]}; see {self._log}")
         return reply
-
-    def cpu_seconds(self) -> float:
-        """Of the whole tree, with the workers that have ended."""
-        total = 0.0
-        for process in self._tree():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                total += sum(process.cpu_times()[:4])
-        return total
 
     def private_mb(self) -> float:
         """The anonymous resident memory of the tree's largest process. Mapped files, which are shared, are left out."""

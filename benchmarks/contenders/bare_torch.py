@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from benchmarks.memory import megabytes
+from benchmarks.procfs import megabytes
 
 DETAILS = {"torch": torch.__version__}
 
