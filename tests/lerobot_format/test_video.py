@@ -69,7 +69,7 @@ def test_a_video_with_sound_is_read_as_ffmpeg_reads_it(tmp_path):
     write_video(tmp_path / "silent.mp4", frames(0, 40))
     with av.open(str(tmp_path / "silent.mp4")) as silent, av.open(str(toy.path(FRONT, 0)), "w") as output:
         audio = output.add_stream("aac", rate=8000)
-        video = output.add_stream_from_template(silent.streams.video[0], opaque=True)
+        video = output.add_stream_from_template(silent.streams.video[0])
         sound = av.AudioFrame.from_ndarray(np.zeros((2, 12000), np.float32), format="fltp", layout="stereo")
         sound.sample_rate, sound.pts = 8000, 0
         packets = [packet for packet in silent.demux() if packet.size]
@@ -178,7 +178,7 @@ def test_parameter_sets_within_a_stream_do_not_reach_other_files(tmp_path):
     with av.open(str(tmp_path / "other.h264")) as other, av.open(str(toy.path(FRONT, 0))) as template:
         packets = [bytes(packet) for packet in other.demux() if packet.size]
         with av.open(str(toy.path(FRONT, 1)), "w") as output:
-            stream = output.add_stream_from_template(template.streams.video[0], opaque=True)
+            stream = output.add_stream_from_template(template.streams.video[0])
             for number, annex_b in enumerate(packets):
                 units = [unit.rstrip(b"\0") for unit in annex_b.split(b"\0\0\1")[1:]]
                 packet = av.Packet(b"".join(len(unit).to_bytes(4, "big") + unit for unit in units))

@@ -79,7 +79,10 @@ def join_videos(path, sources, starts):
         stream = None
         for source, start in zip(sources, starts, strict=True):
             with av.open(str(source)) as container:
-                stream = stream or output.add_stream_from_template(container.streams.video[0], opaque=True)
+                video = container.streams.video[0]
+                stream = stream or output.add_stream_from_template(
+                    video, **({"opaque": True} if video.name == "libdav1d" else {})
+                )
                 for packet in container.demux(video=0):
                     if packet.size:
                         shift = round(start / packet.time_base)
