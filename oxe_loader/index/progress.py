@@ -9,15 +9,18 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from oxe_loader.wording import byte_size, printable
+
 _log = logging.getLogger(__name__)
 _LOG_SECONDS = 30
 
 
 @contextlib.contextmanager
-def progress(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function, safe on any thread, that counts bytes as done."""
+def progress(title: str, total: int, *, in_bytes: bool = True) -> Iterator[Callable[[int], None]]:
+    """Yields a function, safe on any thread, that counts bytes, or other things, as done."""
+    title = printable(title)  # it holds a name from the dataset
     if not sys.stderr.isatty():
-        yield _logging_counter(title, total_bytes)
+        yield _logging_counter(title, total, in_bytes)
         return
     from rich import console
     from rich import progress as bars
@@ -25,16 +28,15 @@ def progress(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
     columns = (
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
-        bars.DownloadColumn(),
-        bars.TransferSpeedColumn(),
+        *((bars.DownloadColumn(), bars.TransferSpeedColumn()) if in_bytes else (bars.MofNCompleteColumn(),)),
         bars.TimeRemainingColumn(),
     )
     with bars.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(title, total=total_bytes)
+        task = bar.add_task(title, total=total)
         yield lambda count: bar.advance(task, count)
 
 
-def _logging_counter(title: str, total_bytes: int) -> Callable[[int], None]:
+def _logging_counter(title: str, total: int, in_bytes: bool) -> Callable[[int], None]:
     lock, done, due = threading.Lock(), 0, time.monotonic() + _LOG_SECONDS
 
     def advance(count: int) -> None:
@@ -43,6 +45,6 @@ def _logging_counter(title: str, total_bytes: int) -> Callable[[int], None]:
             done += count
             if time.monotonic() > due:
                 due = time.monotonic() + _LOG_SECONDS
-                _log.warning("%s: %.1f of %.1f GB", title, done / 1e9, total_bytes / 1e9)
+                _log.warning("%s: %s of %s", title, *map(byte_size if in_bytes else str, (done, total)))
 
     return advance
