@@ -18,6 +18,10 @@ from oxe_loader.errors import CacheError, DataError, LoaderError, StorageError
 
 COMMANDS = ("demo", "list", "inspect", "report", "verify", "index", "stats", "bench", "convert", "cache")
 DAMAGED, MISUSED, UNAVAILABLE, BUG, INTERRUPTED, PIPE_CLOSED = 1, 2, 3, 70, 130, 141
+_OPTIONS = {  # the fixes that errors give for Python, as the options of a command that has them
+    "skip_unlabeled": ("skip_unlabeled=False", "--keep-unlabeled"),
+    "on_error": ('on_error="replace"', "--on-error replace"),
+}
 
 _DESCRIPTION = "Look at, check and prepare Open X-Embodiment and LeRobot data for training."
 _EPILOG = f"""\
@@ -83,7 +87,12 @@ def _run(argv: Sequence[str] | None) -> int:
         parser.print_help(sys.stderr)
         return MISUSED
     with _logging_to_stderr():
-        return args.run(args)
+        try:
+            return args.run(args)
+        except LoaderError as error:
+            for name, (in_python, option) in _OPTIONS.items():
+                error.args = (str(error).replace(in_python, option) if name in args else str(error),)
+            raise
 
 
 def _fail(message: str, code: int) -> int:
