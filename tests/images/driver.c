@@ -22,8 +22,8 @@ int main(int count, char **arguments) {
         if (!fread(lines, size, 1, stdin)) return 3;
         Pixels pixels = kernel->unfilter(&space, lines, job.source_height, job.source_width, job.channels);
         Target target = {out, job.height, job.width, job.width, plane};
-        if (!kernel->render(&space, as_rgb(&space, pixels, job.channels), target, job.augment ? job.parameters : NULL, 0))
-            return 4;
+        pixels = as_rgb(&space, pixels, job.channels);
+        if (!kernel->render(&space, pixels, target, job.augment ? job.parameters : NULL, false)) return 4;
         fwrite(out, plane, 3, stdout);
         free(lines);
         free(out);

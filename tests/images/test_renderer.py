@@ -9,7 +9,7 @@ import pytest
 import simplejpeg
 
 from oxe_loader.errors import ConfigError
-from oxe_loader.images import Augmentation, Renderer, codecs, png, decode_color, encode_picture
+from oxe_loader.images import Augmentation, Renderer, codecs, decode_color, encode_picture, png
 from tests.images.pictures import difference, draw, png_of, render, saved, scene, try_render
 
 JPEG = encode_picture(scene(48, 64), "jpeg")

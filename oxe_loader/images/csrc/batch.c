@@ -16,7 +16,7 @@ typedef struct {
     Py_buffer stored, decoded;
     int height, width, channels;
     int out_height, out_width; /* without a letterbox's bars */
-    size_t offset, length;     /* of its part of the group's memory: a JPEG's pixels, or a PNG's compressed data */
+    size_t offset, length;     /* of a PNG's compressed data, in the workspace */
 } Item;
 
 static size_t rgb_bytes(const Item *item) { return (size_t)item->height * item->width * 3; }
@@ -58,17 +58,15 @@ static Kind classify(const Batch *batch, PyObject *pictures, Py_ssize_t place, I
     return kind;
 }
 
-/* Shares out the group's memory, and returns where the group ends. */
-static Py_ssize_t plan_group(Item *items, Py_ssize_t place, Py_ssize_t count, size_t *memory, bool *has_png) {
+/* Shares out memory for the PNGs' compressed data, and returns where the group ends. */
+static Py_ssize_t plan_group(Item *items, Py_ssize_t place, Py_ssize_t count, size_t *memory) {
     for (size_t decoded = 0; place < count; place++) {
         Item *item = &items[place];
         if (item->kind != JPEG && item->kind != PNG) continue;
         if (decoded >= GROUP_BYTES) break;
         decoded += rgb_bytes(item);
         item->offset = *memory;
-        item->length = item->kind == JPEG ? rgb_bytes(item) : (size_t)item->stored.len;
-        *memory += (item->length + 63) & ~(size_t)63;
-        *has_png |= item->kind == PNG;
+        *memory += item->length = item->kind == PNG ? item->stored.len : 0;
     }
     return place;
 }
@@ -82,13 +80,14 @@ static int reduction(const Item *item) {
     return factor;
 }
 
-static bool decode_jpeg(const Batch *batch, Item *item, PyObject *memory) {
+/* simplejpeg allocates the pixels: malloc hands back the same blocks, sooner than NumPy wraps a buffer of ours. */
+static bool decode_jpeg(const Batch *batch, Item *item) {
     static PyObject *rgb;
     if (!rgb && !(rgb = PyUnicode_InternFromString("RGB"))) return false;
     int factor = batch->scaled_decode ? reduction(item) : 1;
-    /* data, colorspace, fastdct, fastupsample, min_height, min_width, min_factor, buffer */
-    PyObject *pixels = PyObject_CallFunction(batch->decode_jpeg, "OOOOiiiO", item->stored.obj, rgb, Py_True, Py_False,
-                                             item->height / factor, item->width / factor, 1, memory);
+    /* data, colorspace, fastdct, fastupsample, min_height, min_width */
+    PyObject *pixels = PyObject_CallFunction(batch->decode_jpeg, "OOOOii", item->stored.obj, rgb, Py_True, Py_False,
+                                             item->height / factor, item->width / factor);
     const Py_buffer *view = &item->decoded;
     bool good = pixels && !PyObject_GetBuffer(pixels, &item->decoded, PyBUF_ND) && view->ndim == 3 &&
                 view->shape[2] == 3 && view->len && view->shape[0] <= item->height && view->shape[1] <= item->width;
@@ -97,12 +96,14 @@ static bool decode_jpeg(const Batch *batch, Item *item, PyObject *memory) {
     return good;
 }
 
-static bool inflate_png(const Batch *batch, Item *item, PyObject *compressed) {
+static bool inflate_png(const Batch *batch, Item *item) {
     static PyObject *decompress, *eof;
     if (!decompress && !(decompress = PyUnicode_InternFromString("decompress"))) return false;
     if (!eof && !(eof = PyUnicode_InternFromString("eof"))) return false;
     size_t size = item->height * line_bytes(item);
-    PyObject *limit = PyLong_FromSize_t(size + 1);
+    char *joined = (char *)batch->space->compressed.data + item->offset;
+    PyObject *compressed = PyMemoryView_FromMemory(joined, item->length, PyBUF_READ);
+    PyObject *limit = compressed ? PyLong_FromSize_t(size + 1) : NULL;
     PyObject *inflater = limit ? PyObject_CallNoArgs(batch->new_inflater) : NULL;
     PyObject *lines = inflater ? PyObject_CallMethodObjArgs(inflater, decompress, compressed, limit, NULL) : NULL;
     PyObject *ended = lines ? PyObject_GetAttr(inflater, eof) : NULL;
@@ -112,15 +113,14 @@ static bool inflate_png(const Batch *batch, Item *item, PyObject *compressed) {
     Py_XDECREF(lines);
     Py_XDECREF(inflater);
     Py_XDECREF(limit);
+    Py_XDECREF(compressed);
     return good;
 }
 
 /* False only for an exception that must reach the caller, such as KeyboardInterrupt. */
 static bool decode(const Batch *batch, Item *item) {
     if (item->kind != JPEG && item->kind != PNG) return true;
-    PyObject *memory = PyMemoryView_FromMemory((char *)batch->space->group.data + item->offset, item->length, PyBUF_WRITE);
-    if (!memory || !(item->kind == JPEG ? decode_jpeg : inflate_png)(batch, item, memory)) item->kind = LEFT;
-    Py_XDECREF(memory);
+    if (!(item->kind == JPEG ? decode_jpeg(batch, item) : inflate_png(batch, item))) item->kind = LEFT;
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return false;
     PyErr_Clear();
     return true;
@@ -161,15 +161,15 @@ static bool draw(const Batch *batch, Item *item, Py_ssize_t place) {
 static bool run(const Batch *batch, Item *items, Py_ssize_t count) {
     for (Py_ssize_t drawn = 0, decoded = 0; drawn < count;) {
         size_t memory = 0;
-        bool good = true, has_png = false;
-        Py_ssize_t stop = plan_group(items, decoded, count, &memory, &has_png);
-        PyThreadState *thread = drawn < decoded || has_png ? PyEval_SaveThread() : NULL;
+        bool good = true;
+        Py_ssize_t stop = plan_group(items, decoded, count, &memory);
+        PyThreadState *thread = drawn < decoded || memory ? PyEval_SaveThread() : NULL;
         for (Py_ssize_t i = drawn; good && i < decoded; i++) good = draw(batch, &items[i], i);
-        uint8_t *group = memory ? reserve(&batch->space->group, memory) : NULL;
-        good = good && (group || !memory);
+        uint8_t *joined = memory ? reserve(&batch->space->compressed, memory) : NULL;
+        good = good && (joined || !memory);
         for (Item *item = items + decoded; good && item < items + stop; item++)
             if (item->kind == PNG)
-                item->length = join_png_data(item->stored.buf, item->stored.len, group + item->offset, item->length);
+                item->length = join_png_data(item->stored.buf, item->stored.len, joined + item->offset, item->length);
         if (thread) PyEval_RestoreThread(thread);
         if (!good) return PyErr_NoMemory(), false;
         for (; drawn < decoded; drawn++) PyBuffer_Release(&items[drawn].decoded);

@@ -43,7 +43,7 @@ typedef struct {
 typedef struct {
     Filter filters[CACHED_FILTERS];
     int oldest_filter;
-    Buffer axes[2], widened, columns, bands, staged_lines, unfiltered, rgb, group;
+    Buffer axes[2], widened, columns, bands, staged_lines, unfiltered, rgb, compressed;
 } Workspace;
 
 typedef struct {

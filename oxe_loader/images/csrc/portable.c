@@ -26,11 +26,12 @@ INLINE Vector maximum(Vector a, Vector b) { return (Vector)vmaxq_s16((int16x8_t)
 INLINE Vector scale(Vector a, Vector b) { return (Vector)vqrdmulhq_s16((int16x8_t)a, (int16x8_t)b); }
 INLINE Vector widen(const uint8_t *bytes) { return (Vector)vmovl_u8(vld1_u8(bytes)); }
 #else
-#define EACH_LANE(expression)                                                   \
-    int16_t x[LANES], y[LANES], lanes[LANES];                                   \
-    memcpy(x, &a, sizeof a), memcpy(y, &b, sizeof b);                           \
+/* A loop that is not unrolled first becomes one instruction. */
+#define EACH_LANE(expression)                                                                 \
+    int16_t x[LANES], y[LANES], lanes[LANES];                                                 \
+    memcpy(x, &a, sizeof a), memcpy(y, &b, sizeof b);                                         \
     _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++) lanes[i] = (int16_t)(expression); \
-    memcpy(&a, lanes, sizeof a);                                                \
+    memcpy(&a, lanes, sizeof a);                                                              \
     return a
 INLINE Vector minimum(Vector a, Vector b) { EACH_LANE(x[i] < y[i] ? x[i] : y[i]); }
 INLINE Vector maximum(Vector a, Vector b) { EACH_LANE(x[i] > y[i] ? x[i] : y[i]); }

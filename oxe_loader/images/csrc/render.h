@@ -32,14 +32,15 @@ INLINE void filter(const Axis *axis, int output, const Vector *in, int stride, i
     size_t row = (size_t)output * axis->pitch;
     if (__builtin_expect(!axis->narrow, 0)) {
         Vector totals[8];
-        filter_wide((const int16_t *)in, stride * LANES, axis->wide + row, axis->taps, count * LANES, (int16_t *)totals);
+        const float *weights = axis->wide + row;
+        filter_wide((const int16_t *)in, stride * LANES, weights, axis->taps, count * LANES, (int16_t *)totals);
         UNROLLED for (int i = 0; i < count; i++) out[i] = totals[i];
         return;
     }
     const uint32_t *weights = axis->narrow + row;
     Vector totals[8], weight = splat_pair(weights[0]);
     UNROLLED for (int i = 0; i < count; i++) totals[i] = scale(in[i], weight);
-    _Pragma("GCC unroll 4") for (int k = 1; k < axis->taps; k++) {
+    for (int k = 1; k < axis->taps; k++) {
         in += stride;
         weight = splat_pair(weights[k]);
         UNROLLED for (int i = 0; i < count; i++) totals[i] += scale(in[i], weight);
@@ -122,6 +123,12 @@ INLINE void write_block(const Vector columns[16], uint8_t *out, size_t stride, i
         memcpy(out + row * stride, block[row], at_most(bytes, 16));
 }
 
+INLINE void prefetch_next_lines(const uint8_t *out, Target target, int rows) {
+    for (int plane = 0; plane < (target.plane_stride ? 3 : 1); plane++)
+        for (int row = 0; row < rows; row++) prefetch(out, plane * target.plane_stride + row * target.stride + 64, 1);
+}
+
+/* Jitters a band, if that is planned, and turns it back into rows, 16 pixels at a time. */
 OUTLINE void write_band(const Vector *band, const Jitter *planned, bool flip, Target target, int top, int rows) {
     const Jitter jitter = planned ? *planned : (Jitter){.inputs = {0, 1, 2}, .outputs = {0, 1, 2}};
     const bool planar = target.plane_stride;
@@ -134,8 +141,7 @@ OUTLINE void write_band(const Vector *band, const Jitter *planned, bool flip, Ta
     for (int left = 0; left < target.width; left += 16, band += 3 * 16) {
         int count = at_most(target.width - left, 16);
         uint8_t *out = target.data + top * target.stride + left * step;
-        for (int row = 0; row < rows && (!planar || left % 64 == 0); row++)
-            for (int c = 0; c < (planar ? 3 : 1); c++) prefetch(out, c * target.plane_stride + row * target.stride + 64, 1);
+        if (!planar || left % 64 == 0) prefetch_next_lines(out, target, rows);
         if (planned) {
             /* Two short loops keep the CPU fuller than one long chain of dependent steps. */
             Hsv colors[16];
@@ -149,7 +155,8 @@ OUTLINE void write_band(const Vector *band, const Jitter *planned, bool flip, Ta
                 UNROLLED for (int c = 0; c < 3; c++) outs[c][x * step] = color[c];
             }
         } else {
-            for (int x = 0; x < count; x++) UNROLLED for (int c = 0; c < 3; c++) outs[c][x * step] = band[3 * x + inputs[c]];
+            for (int x = 0; x < count; x++)
+                UNROLLED for (int c = 0; c < 3; c++) outs[c][x * step] = band[3 * x + inputs[c]];
         }
         for (int part = 0; part < 3; part++) {
             int bytes = planar ? count : 3 * count - 16 * part;
@@ -182,7 +189,8 @@ OUTLINE bool render(Workspace *space, Pixels source, Target target, const float 
         if (!filter_down(space, &plan, top, rows)) return false;
         if (parameters) {
             int shift = (int)lrint(parameters[BRIGHTNESS] * (double)WHITE);
-            filter_across_and_brighten(&plan, columns, target.width, bands + top / LANES * band_size, shift, rows, sums);
+            Vector *band = bands + top / LANES * band_size;
+            filter_across_and_brighten(&plan, columns, target.width, band, shift, rows, sums);
         } else {
             filter_across(&plan, columns, target.width, bands);
             write_band(bands, NULL, flip, target, top, rows);

@@ -39,7 +39,7 @@ void *reserve(Buffer *buffer, size_t size) {
 void trim_workspace(Workspace *space, size_t largest_kept) {
     Buffer *buffers[] = {&space->axes[0], &space->axes[1],      &space->widened,    &space->columns,
                          &space->bands,   &space->staged_lines, &space->unfiltered, &space->rgb,
-                         &space->group};
+                         &space->compressed};
     for (size_t i = 0; i < sizeof buffers / sizeof *buffers; i++)
         if (buffers[i]->size > largest_kept) release(buffers[i]);
 }
