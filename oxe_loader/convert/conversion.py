@@ -1,4 +1,4 @@
-"""Plans a dataset's shards and writes them on threads. The plan depends only on data and options, so a run can resume."""
+"""Plans the shards and writes them on threads. The plan depends only on data and options, so a run can resume."""
 
 from __future__ import annotations
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -21,11 +22,11 @@ _RECORD_DRAFT = f"{RECORD_FILE}.incomplete"
 
 def check_place(folder: Path, sources: Sequence[Source]) -> None:
     """Refuses a version folder that lies in a source, or in a dataset's folder that no conversion made."""
-    dataset = Path(os.path.realpath(folder.parent))
+    written = Path(os.path.realpath(folder.parent)), Path(os.path.realpath(folder))
     for source in sources:
-        place = None if source.folder.is_remote else Path(os.path.realpath(source.folder.url))
-        if place and (place.is_relative_to(dataset) or Path(os.path.realpath(folder)).is_relative_to(place)):
-            raise ConfigError(f"{folder} would lie in the folder of its source, {place}. Choose another --out.")
+        for place in _places_of(source):
+            if place.is_relative_to(written[0]) or written[1].is_relative_to(place):
+                raise ConfigError(f"{folder} would lie in the folder of its source, {place}. Choose another --out.")
     others = _names_in(folder.parent) - {folder.name}
     if not (folder / RECORD_FILE).exists():
         others |= _names_in(folder) - {_LOCK_FILE, _RECORD_DRAFT}
@@ -60,6 +61,15 @@ def claimed(folder: Path, key: str, source: Source) -> Iterator[None]:
             (folder / _RECORD_DRAFT).write_text(json.dumps(content, indent=2) + "\n")
             (folder / _RECORD_DRAFT).replace(record)
         yield
+
+
+def _places_of(source: Source) -> list[Path]:
+    """A local source's folder and, for a version folder, the dataset's folder around it."""
+    if source.folder.is_remote:
+        return []
+    folder = Path(source.folder.url)
+    places = [folder, folder.parent] if re.fullmatch(r"\d+(\.\d+)+", folder.name) else [folder]
+    return [Path(os.path.realpath(place)) for place in places]
 
 
 def _key_in(record: Path) -> str | None:

@@ -28,10 +28,12 @@ def find_lists(record: memoryview) -> dict[bytes, tuple[int, int, int]]:
 
 def string_spans(data: memoryview) -> bytes:
     """The start and stop of each value of a BytesList."""
-    fields = list(_fields(data, 0, len(data)))
-    if any(tag != _FIRST for tag, _, _ in fields):
-        raise ValueError(_BAD_FIELD)
-    return np.array([field[1:] for field in fields], np.int64).tobytes()
+    spans = []
+    for tag, start, stop in _fields(data, 0, len(data)):
+        if tag != _FIRST:
+            raise ValueError(_BAD_FIELD)
+        spans.append((start, stop))
+    return np.array(spans, np.int64).tobytes()
 
 
 def count_varints(data: memoryview) -> int:
