@@ -48,7 +48,7 @@ def decode_plain(data: memoryview, header: Header) -> np.ndarray | None:
     inflater = new_inflater()
     try:
         lines = inflater.decompress(compressed, header.height * stride + 1)
-    except igzip_lib.IsalError:
+    except igzip_lib.IsalError:  # type: ignore[misc]  # its stub is wrong
         return None
     if len(lines) != header.height * stride or not inflater.eof or lines[::stride].strip(_FILTERS):
         return None
@@ -95,7 +95,8 @@ def _passes(header: Header) -> list[tuple[int, int]]:
 
 
 def _compressed(data: memoryview, header: Header) -> bytes:
-    parts, start, lacks_palette = [], len(SIGNATURE), header.color_type == PALETTE
+    parts: list[memoryview] = []
+    start, lacks_palette = len(SIGNATURE), header.color_type == PALETTE
     while start + 12 <= len(data):
         length, kind = struct.unpack_from(">I4s", data, start)
         stop = start + 8 + length

@@ -76,7 +76,7 @@ class Renderer:
         return failures
 
     def _size_of(self, outs: np.ndarray, count: int) -> tuple[int, int]:
-        shape = getattr(outs, "shape", ())
+        shape: tuple[int, ...] = getattr(outs, "shape", ())
         if isinstance(outs, np.ndarray) and len(shape) == 4 and outs.dtype == np.uint8 and outs.flags.carray:
             size, channels = (shape[2:], shape[1]) if self.channels_first else (shape[1:3], shape[3])
             if shape[0] == count and channels == 3 and size == (self.size or geometry.checked_size(size)):
