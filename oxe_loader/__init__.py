@@ -12,8 +12,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from oxe_loader.catalog.custom import register_dataset as register_dataset
     from oxe_loader.catalog.mixtures import OXE_NAMED_MIXTURES as OXE_NAMED_MIXTURES
+    from oxe_loader.compat.interleaved import build_interleaved_dataset as build_interleaved_dataset
+    from oxe_loader.compat.interleaved import dataset_statistics as dataset_statistics
+    from oxe_loader.compat.interleaved import save_dataset_statistics as save_dataset_statistics
+    from oxe_loader.compat.kwargs import NormalizationType as NormalizationType
+    from oxe_loader.compat.kwargs import get_oxe_dataset_kwargs_and_weights as get_oxe_dataset_kwargs_and_weights
     from oxe_loader.compat.spatialvla import OpenXIterableDataset as OpenXIterableDataset
     from oxe_loader.compat.spatialvla import build_datasets as build_datasets
+    from oxe_loader.compat.tf_recipes import register_standardize_fn as register_standardize_fn
+    from oxe_loader.deployment import RobotInterface as RobotInterface
     from oxe_loader.errors import CacheError as CacheError
     from oxe_loader.errors import ConfigError as ConfigError
     from oxe_loader.errors import DataError as DataError
@@ -38,7 +45,11 @@ __version__ = "0.1.0"
 _PUBLIC = {
     "catalog.custom": ("register_dataset",),
     "catalog.mixtures": ("OXE_NAMED_MIXTURES",),
+    "compat.interleaved": ("build_interleaved_dataset", "dataset_statistics", "save_dataset_statistics"),
+    "compat.kwargs": ("NormalizationType", "get_oxe_dataset_kwargs_and_weights"),
     "compat.spatialvla": ("OpenXIterableDataset", "build_datasets"),
+    "compat.tf_recipes": ("register_standardize_fn",),
+    "deployment": ("RobotInterface",),
     "errors": (
         "CacheError",
         "ConfigError",

@@ -61,7 +61,8 @@ def large_index(work: Path, quick: bool, prepare: bool) -> list[str]:
     rates = []
     for name, case in cases.items():
         start, memory, rate = (statistics.median(run[key] for run in runs[name]) for key in ("start", "memory", "rate"))
-        size = f"{built[name]['frames']:,} frames, {built[name]['episodes']:,} episodes, {case['datasets']} x {case['shards']} shards"
+        size = f"{built[name]['frames']:,} frames, {built[name]['episodes']:,} episodes"
+        size += f", {case['datasets']} x {case['shards']} shards"
         rates.append(rate)
         lines.append(f"| {size} | {start:.2f} s | {memory:.0f} MB | {rate:,.0f} ({rate / rates[0]:.0%}) |")
     drawn, distinct = built["large"]["drawn"], built["large"]["distinct"]

@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 
 from oxe_loader.checks import one_of, whole_number
+from oxe_loader.compat.frames import fork_statistics
 from oxe_loader.errors import ConfigError
 from oxe_loader.frames.member import OpenMember
 from oxe_loader.frames.opening import Root
@@ -28,7 +29,6 @@ from oxe_loader.stream.engine import Engine
 from oxe_loader.training.frame_dataset import TensorStream
 from oxe_loader.training.ranks import Ranks
 
-_FIGURES = ("mean", "std", "max", "min", "q01", "q99")
 _DATA_ARGUMENTS = (
     "shuffle_buffer_size",
     "tsfm_thread_muti",
@@ -115,7 +115,7 @@ class OpenXIterableDataset(TensorStream):
         self.dataset_num = len(engine.members)
         self.sample_weights = np.array(engine.shares, np.float64)
         self.raw_length = fixed_length or engine.epoch_length * (self.dataset_num if engine.settings.shuffle else 1)
-        self.ds_stats = self.ds_stats_pc = {_versioned(member): _statistics(member) for member in engine.members}
+        self.ds_stats = self.ds_stats_pc = {_versioned(m): fork_statistics(m, proprio=False) for m in engine.members}
         self.rlds_dataset = None  # there is no tf.data pipeline to hold
         if output_dir is not None:
             write_json(Path(output_dir) / "ds_stats.json", self.ds_stats)
@@ -176,14 +176,3 @@ def build_datasets(
 
 def _versioned(member: OpenMember) -> str:
     return f"{member.name}/{member.source.version or '1.0.0'}"
-
-
-def _statistics(member: OpenMember) -> dict[str, Any]:
-    """SpatialVLA loads no state, and writes zeros for it."""
-    figures = plain(member.statistics)
-    return {
-        "action": {name: figures["action"][name] for name in (*_FIGURES, "mask")},
-        "proprio": {name: [0.0] * len(figures["action"]["mean"]) for name in _FIGURES},
-        "num_transitions": figures["num_transitions"],
-        "num_trajectories": figures["num_trajectories"],
-    }

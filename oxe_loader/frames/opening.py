@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oxe_loader.catalog.fitting import fit_spec
+from oxe_loader.catalog.listing import known_dataset
 from oxe_loader.catalog.member import Member
 from oxe_loader.catalog.mixtures import resolve_mixture
 from oxe_loader.catalog.spec import DatasetSpec
@@ -79,9 +80,7 @@ def find_members(root: Root, members: list[Member], storage: Storage | None = No
         place = _place_of(member, folder, storage)
         sole = len(members) == 1 or member.path is not None
         try:
-            found.append(
-                (member, find_dataset(place, member.name, member.version, member.preferred_version, sole=sole))
-            )
+            found.append((member, _find(place, member, sole)))
         except DatasetNotFoundError as error:
             missing.append((member.name, error))
     if len(missing) > 1:
@@ -110,6 +109,17 @@ def index_member(member: Member, source: Source, spec: DatasetSpec, settings: Se
     if needs_state and not table.proprio_width:
         raise ConfigError(f"{member.name!r} has no state in its spec ({spec.origin}). Add one, or pass proprio=False.")
     return IndexedMember(member, spec, index, table, ActionLayout.of(spec, table, settings.actions.relative), left_out)
+
+
+def _find(place: Folder, member: Member, sole: bool) -> Source:
+    """Some datasets are published under another name than the forks know them by."""
+    known, errors = known_dataset(member.name), []
+    for name in (member.name, *(known.other_names if known else ())):
+        try:
+            return find_dataset(place, name, member.version, member.preferred_version, sole=sole)
+        except DatasetNotFoundError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _place_of(member: Member, root: Folder, storage: Storage | None) -> Folder:

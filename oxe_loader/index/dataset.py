@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -58,11 +59,10 @@ class DatasetIndex:
 
         seen = f"seen/{digest(source.folder.url, stats)}"
         trusted = all(stat is None or stat.stamp for stat in stats.values())
-        record = (cache.recall(seen) if trusted else None) or {}
-        if not record:
-            survey = source.survey({name: stat.size if stat else None for name, stat in stats.items()})
-            splits = [[split, list(map(dataclasses.astuple, parts))] for split, parts in survey.splits.items()]
-            record = {"splits": splits, "notices": list(survey.notices)}
+        sizes = {name: stat.size if stat else None for name, stat in stats.items()}
+        record = (
+            (cache.recall(seen) or _shared_survey(source, sizes, cache, seen)) if trusted else _survey(source, sizes)
+        )
         self.notices: list[str] = record["notices"]
         self._lay_out(record["splits"])
         for notice in self.notices:
@@ -168,3 +168,17 @@ class DatasetIndex:
             self.cache.remember(name, about)
         with contextlib.suppress(OSError):
             os.utime(self.cache.folder / name)
+
+
+def _survey(source: Source, sizes: dict[str, int | None]) -> dict[str, Any]:
+    survey = source.survey(sizes)
+    splits = [[split, list(map(dataclasses.astuple, parts))] for split, parts in survey.splits.items()]
+    return {"splits": splits, "notices": list(survey.notices)}
+
+
+def _shared_survey(source: Source, sizes: dict[str, int | None], cache: Cache, name: str) -> dict[str, Any]:
+    """A survey may read every video's sample table, so one process makes it for all."""
+    with cache.lock(name):
+        if (record := cache.recall(name)) is None:
+            cache.remember(name, record := _survey(source, sizes))
+        return record

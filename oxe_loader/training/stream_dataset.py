@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal
 from torch.utils.data import IterableDataset, get_worker_info
 
 from oxe_loader.checks import whole_number
+from oxe_loader.deployment import RobotInterface, interface_of
 from oxe_loader.errors import ConfigError
 from oxe_loader.processing.collation import Collator
 from oxe_loader.sampling.sharding import ENDLESS, rank_positions
@@ -119,6 +120,16 @@ class StreamDataset(IterableDataset):
     def as_map(self, epochs: int = 1) -> MapView:
         """A map-style view of the first epochs, whose item i is the sample at position i, on every rank."""
         return MapView(self, whole_number("epochs", epochs, 1, ENDLESS // self.epoch_length) * self.epoch_length)
+
+    def robot_interface(self, dataset: str | None = None) -> RobotInterface:
+        """What a deployed policy needs to treat one dataset's robot as this stream does. With one, omit the name."""
+        return interface_of(self.engine, dataset)
+
+    def as_tf_dataset(self) -> Any:
+        """This rank's items as tf.data, or as a `DLataset` where dlimp is installed. Each iteration is a pass."""
+        from oxe_loader.compat.tf_export import as_tf_dataset
+
+        return as_tf_dataset(self)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last sample that this process took from the dataset itself."""

@@ -1,0 +1,121 @@
+"""OpenVLA's `RLDSDataset`, `EpisodicRLDSDataset` and `save_dataset_statistics`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from oxe_loader.checks import one_of
+from oxe_loader.compat.frames import as_arrays, fork_statistics
+from oxe_loader.compat.interleaved import FrameStream
+from oxe_loader.errors import ConfigError
+from oxe_loader.frames.opening import Root
+from oxe_loader.frames.options import BlockOrder, Replace
+from oxe_loader.frames.settings import PeerRules, Settings, SizeArgument
+from oxe_loader.frames.statistics import write_json
+from oxe_loader.images import Augmentation
+from oxe_loader.storage import Storage
+from oxe_loader.stream.block import Block
+from oxe_loader.stream.engine import Engine
+from oxe_loader.training.views import Episodes
+
+__all__ = ["EpisodicRLDSDataset", "RLDSDataset", "save_dataset_statistics"]
+
+
+class RLDSDataset(FrameStream):
+    """Yields `batch_transform(frame)` for this rank's frames: without end when training, and otherwise each once.
+
+    `len()` is the epoch's length over all ranks. `shuffle_buffer_size` only sizes the windows of `order="blocks"`: the
+    default order shuffles all frames. The keyword-only arguments are `FrameDataset`'s.
+    """
+
+    def __init__(
+        self,
+        data_root_dir: Root,
+        data_mix: Any,
+        batch_transform: Callable[[dict[str, Any]], Any],
+        resize_resolution: SizeArgument,
+        shuffle_buffer_size: int = 256_000,
+        train: bool = True,
+        image_aug: bool | Augmentation = False,
+        *,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        on_error: Literal["raise", "replace"] | Replace = "raise",
+        order: Literal["blocks"] | BlockOrder | None = None,
+        storage: Storage | None = None,
+        threads: int | None = None,
+        process_group: Any = None,
+    ) -> None:
+        if not callable(batch_transform):
+            raise ConfigError(f"batch_transform must be a function of a frame, not {batch_transform!r}.")
+        if not isinstance(order, BlockOrder) and one_of("order", order, ("blocks", None)):
+            order = BlockOrder(shuffle_buffer_size=shuffle_buffer_size)
+        self.data_root_dir, self.data_mix, self.batch_transform = data_root_dir, data_mix, batch_transform
+        settings = Settings(
+            split="train" if train else "val",
+            image_size=resize_resolution,
+            augment=image_aug if train else False,
+            shuffle=bool(train),
+            seed=seed,
+            cache_dir=cache_dir,
+            on_error=on_error,
+            order=order if isinstance(order, BlockOrder) else None,
+            storage=storage,
+            **self._fork_settings(train),
+        )
+        engine = Engine(data_root_dir, data_mix, settings)
+        names = [member.name for member in engine.members]
+        super().__init__(engine, names, rank=rank, world_size=world_size, threads=threads, process_group=process_group)
+        self.dataset_length = engine.epoch_length
+        self.dataset_statistics: dict[str, Any] = {
+            member.name: as_arrays(fork_statistics(member, settings.proprio)) for member in engine.members
+        }
+
+    @property
+    def dataset(self) -> FrameStream:
+        """The frames before `batch_transform`, from the stream's start."""
+        rank, world_size = self._ranks.find()
+        return FrameStream(self.engine, self._names, rank=rank, world_size=world_size, threads=self._threads)
+
+    def __len__(self) -> int:
+        return self.dataset_length
+
+    def __getitem__(self, index: int) -> Any:
+        raise NotImplementedError("RLDSDataset is iterable. Its as_map() gives a view that can be indexed.")
+
+    def _fork_settings(self, train: bool) -> dict[str, Any]:
+        fallback = "train[:95%]" if train else "train[95%:]"
+        rules = PeerRules(
+            "openvla", channels_last=True, count_all_frames=True, absent_cameras=True, fallback_split=fallback
+        )
+        return {"peer": rules, "chunk_padding": "zero"}
+
+    def _items(self, block: Block) -> Iterable[Any]:
+        return map(self.batch_transform, super()._items(block))
+
+
+class EpisodicRLDSDataset(RLDSDataset):
+    """One pass over one dataset. Each item is the list of an episode's transformed frames, and ranks take turns.
+
+    As in OpenVLA, `len()` counts the episodes of all splits, and `dataset_statistics` is not keyed by name.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if len(self._names) != 1:
+            raise ConfigError(f"EpisodicRLDSDataset takes one dataset, and {self.data_mix!r} has {len(self._names)}.")
+        self.dataset_statistics = self.dataset_statistics[self._names[0]]
+        self.dataset_length = int(self.dataset_statistics["num_trajectories"])
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return iter(Episodes(self, lambda block: list(self._items(block))))
+
+
+def save_dataset_statistics(dataset_statistics: Mapping[str, Any], run_dir: str | os.PathLike[str]) -> None:
+    """Writes `<run_dir>/dataset_statistics.json`, which OpenVLA's inference code reads."""
+    write_json(Path(run_dir) / "dataset_statistics.json", dataset_statistics)
