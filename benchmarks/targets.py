@@ -56,6 +56,7 @@ def _checks(workload: str) -> Iterator[Check]:
         yield _rates("ours", "spatialvla", "x", times)
         yield _rates("ours", "spatialvla-no-goal", "x")
         yield _rates("ours", "tfdata", "x", 6 if workload == "main" else None)
+        yield _rates("ours", "tfdata-stock", "x")
         yield _rates("ours", "floor", "%", share)
         yield _rates("ours-loader", "ours", "%", 0.9)
         yield _rates("ours-workers", "ours", "%", 0.9)

@@ -69,9 +69,10 @@ def _rlds(bench: Bench, corpus: str, history: int = 0, is_main: bool = False) ->
         peers = bench.under_spatialvla(name, "spatialvla", f"spatialvla-{corpus}", corpus, **options)
         contenders += [replace(peer, restart=is_main) for peer in peers]
     if find_spec("tensorflow"):
-        encoding = bench.corpus(corpus).encoding
-        options = {"root": str(root), "encoding": encoding, "history": history, "quick": bench.quick}
-        contenders.append(Contender("tfdata", f"{PACKAGE}.tfdata", options, slow=True))
+        options = {key: contenders[0].options[key] for key in ("root", "size", "history")}
+        options.update(encoding=bench.corpus(corpus).encoding, quick=bench.quick)
+        for name in ("tfdata", "tfdata-stock") if is_main else ("tfdata",):
+            contenders.append(Contender(name, f"{PACKAGE}.tfdata", {**options, "stock": name != "tfdata"}, slow=True))
     options = {"pictures": str(root.parent / "pictures"), "history": history}
     contenders.append(Contender("floor", f"{PACKAGE}.floor", options, tuned=True, processes=available_cpus()))
     if is_main:
@@ -156,6 +157,7 @@ LABELS = {
     "spatialvla": "SpatialVLA as shipped",
     "spatialvla-no-goal": "SpatialVLA without its goal image",
     "tfdata": "tuned tf.data",
+    "tfdata-stock": "tuned tf.data with TensorFlow's own resize",
     "floor": "floor: decoding alone",
     "lerobot": "LeRobotDataset",
     "lerobot-plain": "LeRobotDataset: no resize or augmentation",

@@ -36,7 +36,8 @@ def _resume(root: str, cache: str, mix: Any, quick: bool, **_: Any) -> dict[str,
         next(batches)
         return time.perf_counter() - begin, loader.state_dict()
 
-    far = {**start(None)[1], "position": FAR_POSITION}
+    near = start(None)[1]
+    far = {**near, "position": FAR_POSITION, "epoch": FAR_POSITION // near["epoch_length"], "history": None}
     fresh, resumed = [], []
     for _turn in range(2 if quick else 15):
         fresh.append(start(None)[0])
