@@ -1,1 +1,1 @@
-"""Looks at data for people: what it holds (`describing`), what is wrong with it (`verifying`), and how fast it loads."""
+"""Looks at data: what it holds (`describing`), what is wrong with it (`verifying`), and how fast it loads."""

@@ -7,7 +7,6 @@ import dataclasses
 import importlib
 import json
 import os
-import runpy
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -135,7 +134,7 @@ def members_of(args: argparse.Namespace) -> list[Member]:
     from oxe_loader.catalog.mixtures import resolve_mixture
 
     for module in args.imports:
-        _import(module)
+        import_names(module)
     mix = args.mix[0] if len(args.mix) == 1 else args.mix or _sole_dataset(args)
     members = resolve_mixture(mix, args.fork)
     if args.spec and len(members) > 1:
@@ -151,6 +150,22 @@ def output_path(path: str, dataset_folders: list[str]) -> Path:
         if "://" not in folder and target.is_relative_to(Path(folder).resolve()):
             raise ConfigError(f"{target} lies in the dataset {folder}, which is never written to. Give --output.")
     return target
+
+
+def import_names(module: str) -> dict[str, Any]:
+    """The names of a module or .py file. Its folder joins the path, so that spawned workers find it too."""
+    file = Path(module).expanduser().absolute() if module.endswith(".py") else None
+    if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        imported = importlib.import_module(file.stem if file else module)
+    except LoaderError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{module} cannot be imported: {type(error).__name__}: {error}") from error
+    if file and Path(getattr(imported, "__file__", None) or "").resolve() != file.resolve():
+        raise ConfigError(f"{module} is absent, or has the name of another module. Check it, or rename it.")
+    return vars(imported)
 
 
 def _sole_dataset(args: argparse.Namespace) -> list[Member]:
@@ -172,20 +187,6 @@ def _sole_dataset(args: argparse.Namespace) -> list[Member]:
         if not names:
             raise
         return [Member(names[0])]
-
-
-def _import(module: str) -> dict[str, Any]:
-    """A module's names. As with `python -m`, the current folder is searched."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        if module.endswith(".py"):
-            return runpy.run_path(module, run_name=Path(module).stem)
-        return vars(importlib.import_module(module))
-    except LoaderError:
-        raise
-    except Exception as error:
-        raise ConfigError(f"{module} cannot be imported: {type(error).__name__}: {error}") from error
 
 
 def _storage_option(text: str) -> tuple[str, Any]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
-import importlib.util
 import logging
 import os
 import sys
@@ -52,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except LoaderError as error:
         return _fail(f"error: {error}", MISUSED)
     except Exception:  # Python's own code for this is 1, which a script would take for damaged data
-        return _fail(f"unexpected error\n{traceback.format_exc()}", BUG)
+        return _fail(f"unexpected error\n{traceback.format_exc().rstrip()}", BUG)
     return code
 
 
@@ -62,8 +61,6 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"oxe-loader {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
     for name in COMMANDS:
-        if not importlib.util.find_spec(f"oxe_loader.cli.{name}"):
-            continue
         module = importlib.import_module(f"oxe_loader.cli.{name}")
         command = commands.add_parser(
             name,

@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from oxe_loader.compat.frames import fork_statistics
     from oxe_loader.frames.opening import find_members, open_members
     from oxe_loader.frames.statistics import write_json
 
@@ -34,8 +35,8 @@ def run(args: argparse.Namespace) -> int:
     path = arguments.output_path(args.output, [source.folder.url for _, source in found])
     statistics = {}
     for member in open_members(args.root, members, settings):
-        version = member.source.version if args.fork == "spatialvla" else None
-        statistics[f"{member.name}/{version}" if version else member.name] = member.statistics
+        version = f"/{member.source.version or '1.0.0'}" * (args.fork == "spatialvla")
+        statistics[member.name + version] = fork_statistics(member, args.proprio) if args.fork else member.statistics
     write_json(path, statistics)
 
     if args.json:

@@ -178,7 +178,9 @@ def _clip(
     sprites = []
     for number, (role, key) in enumerate(cameras):
         locators = index.column(f"step/{key}").take("values", episode["raw_start"] + steps[shown])
-        side, share = (allowance.side // 2, 0.1) if number else (allowance.side, 0.6 - 0.1 * (len(cameras) - 1))
+        is_small = len(cameras) > 2 and number > 0  # two cameras lie side by side; more lie beside a large first one
+        side = allowance.side // 2 if is_small else allowance.side
+        share = 0.1 if is_small else 0.4 if len(cameras) > 2 else 0.6 / len(cameras)
         most_bytes = int(share * allowance.picture_bytes / allowance.episodes)
         flip = given.flip_colors and key in spec.bgr_keys
         if made := sprite(role, member.values.read(key, locators.tolist()), side, flip, most_bytes):

@@ -15,7 +15,7 @@ class Html(str):
     """Markup that is safe as it stands."""
 
 
-def tag(name: str, *children: Any, **attributes: Any) -> Html:
+def tag(name: str, /, *children: Any, **attributes: Any) -> Html:
     """`name` may carry classes, as in `div.card.wide`. None and False are left out, and iterables are flattened."""
     name, *classes = name.split(".")
     pairs = {"class": " ".join(classes) or None, **attributes}

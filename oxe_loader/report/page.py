@@ -14,6 +14,7 @@ from oxe_loader.report.markup import Html, tag
 from oxe_loader.report.sections import dataset_parts
 from oxe_loader.wording import counted, figure, percent
 
+_NOTHING = "default-src 'none'; base-uri 'none'; form-action 'none'"
 _COLOURS = 10
 _REPEATED = 10  # times the passes over the mixture as a whole
 _MOST_NOTES = 40
@@ -23,7 +24,7 @@ def render_page(title: str, content: Content) -> str:
     style, script = (
         Html((resources.files(__package__) / name).read_text("utf-8")) for name in ("report.css", "report.js")
     )
-    policy = f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}; base-uri 'none'; form-action 'none'"
+    policy = f"{_NOTHING}; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}"
     head = [
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=policy),

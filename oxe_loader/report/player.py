@@ -60,7 +60,7 @@ def _player(view: DatasetView, clip: Clip, hidden: bool) -> Html:
     notes += [f"{len(dimensions)} of {len(view.labels)} dimensions"] * (len(dimensions) < len(view.labels))
     return tag(
         "div.player",
-        tag("div.screens", map(_screen, clip.sprites)) if clip.sprites else None,
+        tag(f"div.screens.of-{len(clip.sprites)}", map(_screen, clip.sprites)) if clip.sprites else None,
         tag(
             "div.plot",
             tag("div.caption", quoted(clip.instruction, "p"), tag("p.hint", " · ".join(notes))),

@@ -43,7 +43,8 @@ def _samples(view: DatasetView, settings: Settings) -> Html:
         )
         return _part("As the model gets them", cause)
     exact = all(picture.lossless for sample in view.samples for picture in (sample.plain, sample.augmented))
-    hint = f"The stream's first samples, {'pixel for pixel' if exact else 'compressed for this page'}, with the action as normalised."
+    fidelity = "pixel for pixel" if exact else "compressed for this page"
+    hint = f"The stream's first samples, {fidelity}, with the action as normalised."
     if settings.history or len(settings.cameras) > 1:
         hint += f" From the top: {', '.join(settings.cameras[:4])}{', oldest first' * bool(settings.history)}."
     return _part("As the model gets them", hint, tag("div.samples", [_sample(sample, view) for sample in view.samples]))
