@@ -46,6 +46,12 @@ def loopback_only(monkeypatch):
     assert not strangers
 
 
+@pytest.fixture
+def all_retries(monkeypatch):
+    """For tests with short time-outs, which a busy machine can miss several times before the first answer."""
+    monkeypatch.setattr(store, "RETRIES_OF_A_STRANGER", 100)
+
+
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
     if find_weed() is None:

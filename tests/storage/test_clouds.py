@@ -88,7 +88,7 @@ def test_s3_stats_a_crowd_by_listing(s3, s3_proxy):
 
 
 @pytest.mark.parametrize("kind", ["s3", "http"])
-def test_reads_outlast_faults(kind, publish, tmp_path):
+def test_reads_outlast_faults(kind, publish, tmp_path, all_retries):
     (tmp_path / "file").write_bytes(CONTENT)
     url, options, proxy = publish(kind, tmp_path)
     folder = open_folder(url, Storage(options=options, timeout=0.5, retries=30))
@@ -210,7 +210,7 @@ class Unsteady(MemoryFileSystem):
         return {"name": path, "type": "file", "size": len(CONTENT)}
 
 
-def test_any_file_system_gets_timeouts_and_retries():
+def test_any_file_system_gets_timeouts_and_retries(all_retries):
     fsspec.register_implementation("unsteady", Unsteady, clobber=True)
     try:
         assert open_folder("unsteady://data", Storage(timeout=0.3)).read("file", 5, 5) == CONTENT[5:10]

@@ -59,8 +59,19 @@ def open_dataset(root, name="toy", **settings):
 
 
 @pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize(("name", "workers"), [("toy", 0), ("toy", 2), ("videos", 0), ("tables", 0)])
-@pytest.mark.parametrize("kind", ["s3", "http"])
+@pytest.mark.parametrize(
+    ("kind", "name", "workers"),
+    [
+        ("s3", "toy", 2),
+        ("s3", "videos", 0),
+        ("http", "toy", 0),
+        ("http", "tables", 0),
+        pytest.param("s3", "toy", 0, marks=pytest.mark.slow),
+        pytest.param("s3", "tables", 0, marks=pytest.mark.slow),
+        pytest.param("http", "toy", 2, marks=pytest.mark.slow),
+        pytest.param("http", "videos", 0, marks=pytest.mark.slow),
+    ],
+)
 def test_through_faults_the_stream_is_the_local_one(root, publish, tmp_path, kind, name, workers, order):
     url, options, proxy = publish(kind, root / name)
     proxy.set(faults=0.05, seed=215)  # this seed spoils three of the first five requests
@@ -106,6 +117,7 @@ def test_the_disk_cache_serves_a_second_epoch(noisy, publish, tmp_path):
     assert stream(dataset) == stream(local) and proxy.counts()["bytes"] < 10**5
 
 
+@pytest.mark.slow
 def test_pythons_own_web_server_will_do(root, tmp_path):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=root)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:

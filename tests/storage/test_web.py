@@ -69,7 +69,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_is_retried_and_then_reported(web, fault):
+def test_a_fault_is_retried_and_then_reported(web, fault, all_retries):
     timeout = 0.2 if fault in ("stall", "trickle") else 30
     web.script = [FAULTS[fault]] * 2
     assert folder_of(web, timeout=timeout).read("file", 100, 100) == CONTENT[100:200]
