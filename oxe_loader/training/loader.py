@@ -110,7 +110,7 @@ class StreamLoader(DataLoader):
 
     def __len__(self) -> int:
         """The batches of a whole epoch, also when the next pass is the rest of one."""
-        return Cuts(0, self.dataset.epoch_length, self._layout()).count(self.dataset._ranks.find()[0])
+        return self._cuts_of_an_epoch().count(self.dataset._ranks.find()[0])
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._current = object()
@@ -179,6 +179,9 @@ class StreamLoader(DataLoader):
     def _layout(self) -> Layout:
         world_size, even = self.dataset._ranks.find()[1], bool(self.dataset.engine.settings.shuffle)
         return Layout(self.batch_size, world_size, even, bool(self.drop_last), self._multiple)
+
+    def _cuts_of_an_epoch(self) -> Cuts:
+        return Cuts(0, self.dataset.epoch_length, self._layout())
 
     def _scheduled(self, cursor: Cursor) -> Cursor:
         return self.dataset._scheduled(cursor, self.dataset._ranks.find()[1])

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from oxe_loader.checks import whole_number
 from oxe_loader.errors import ConfigError
+from oxe_loader.frames.member import OpenMember
 from oxe_loader.sampling.mixing import Phase, Schedule
 from oxe_loader.sampling.sharding import ENDLESS
 from oxe_loader.stream.engine import Engine
 from oxe_loader.training.cursor import Cursor, schedule_from_json, schedule_to_json
 
+_log = logging.getLogger(__name__)
+
 VERSION = 1
-_MEMBER_DIFFERENCES = {  # the first that applies explains those after it
-    "content": "its files have other content",
-    "recipe": "its spec or recipe differs",
-    "selection": "other frames are chosen, by the split, a subset or a filter",
-    "frames": "it has another number of frames",
-}
 
 
 def write_state(engine: Engine, epoch_length: int, cursor: Cursor) -> dict[str, Any]:
@@ -121,12 +121,18 @@ def _identity(engine: Engine) -> dict[str, Any]:
                 "name": member.name,
                 "content": member.content_key,
                 "recipe": member.table.key,
+                "actions": [float(f"{value:.6g}") for value in _summary(member)],
                 "selection": member.selection.key,
                 "frames": member.frames,
             }
             for member in engine.members
         ],
     }
+
+
+def _summary(member: OpenMember) -> list[float]:
+    figures = member.table.statistics["action"]
+    return [*figures["mean"], *figures["std"]]
 
 
 def _differences(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[str]:
@@ -138,5 +144,22 @@ def _differences(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[
         yield f"the datasets were {old_names} and are now {names}"
         return
     for old, new in zip(saved["datasets"], ours["datasets"], strict=True):
-        if cause := next((cause for key, cause in _MEMBER_DIFFERENCES.items() if old[key] != new[key]), None):
+        if cause := _member_difference(old, new):
             yield f"in {new['name']!r}, {cause} ({old['frames']} frames then, {new['frames']} now)"
+
+
+def _member_difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
+    """The first difference, which explains those after it."""
+    if old["content"] != new["content"]:
+        return "its files have other content"
+    # A recipe's key also changes with Python's version and this package's, which must not strand a checkpoint.
+    before, now = old["actions"], new["actions"]
+    if old["recipe"] != new["recipe"] and not (len(before) == len(now) and np.allclose(before, now, 1e-4, 1e-7)):
+        return "its spec or recipe differs, and gives other actions"
+    if (old["selection"], old["frames"]) != (new["selection"], new["frames"]):
+        return "other frames are chosen, by the split, a subset or a filter"
+    if old["recipe"] != new["recipe"]:
+        _log.warning(
+            "The spec or recipe of %r has changed since the state was saved; its frames have not.", new["name"]
+        )
+    return None
