@@ -18,7 +18,8 @@ CSRC = Path(oxe_loader.images.__file__).parent / "csrc"
 
 
 def build(folder, compiler, *flags):
-    sources = [Path(__file__).with_name("driver.c"), *(path for path in CSRC.glob("*.c") if path.name != "module.c")]
+    without_python = [path for path in CSRC.glob("*.c") if path.name not in ("module.c", "batch.c")]
+    sources = [Path(__file__).with_name("driver.c"), *without_python]
     subprocess.run([compiler, *flags, f"-I{CSRC}", *sources, "-lm", "-o", folder / "driver"], check=True)
     return folder / "driver"
 
