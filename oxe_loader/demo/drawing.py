@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 
 import numpy as np
@@ -13,10 +14,12 @@ _OVERSAMPLING = 2  # Pillow does not smooth edges, so pictures are painted large
 _LIGHT = np.array([-0.35, -0.45, 0.82])
 _CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))
 _FACES = [(0, 1, 3, 2), (4, 5, 7, 6), (0, 1, 5, 4), (2, 3, 7, 6), (0, 2, 6, 4), (1, 3, 7, 5)]
+_FIRST_CORNERS = [face[0] for face in _FACES]
 _NORMALS = np.array([_CORNERS[list(face)].mean(axis=0) for face in _FACES])
 _CIRCLE = np.array([(np.cos(turn), np.sin(turn), 0) for turn in np.linspace(0, 2 * np.pi, 28, endpoint=False)])
 
 
+@functools.cache
 def _shaded(color: Color, light: float) -> tuple[int, ...]:
     """Below 1, `light` darkens; above, it whitens."""
     return tuple(int(part * light if light <= 1 else part + (255 - part) * (light - 1)) for part in color)
@@ -27,11 +30,12 @@ class Canvas:
         forward = (aim - eye) / np.linalg.norm(aim - eye)
         down = forward * (up @ forward) - up
         down /= np.linalg.norm(down)
-        self._axes, self._eye = np.array([np.cross(down, forward), down, forward]).T, eye
+        right = down[[1, 2, 0]] * forward[[2, 0, 1]] - down[[2, 0, 1]] * forward[[1, 2, 0]]  # np.cross is slow
+        self._axes, self._eye = np.array([right, down, forward]).T, eye
         self._centre = size * _OVERSAMPLING / 2
         self._focal = 2 * zoom * self._centre
         self._image = Image.new("RGB", (size * _OVERSAMPLING,) * 2, sky)
-        self._draw = ImageDraw.Draw(self._image, "RGBA")
+        self._draw, self._blend = ImageDraw.Draw(self._image), ImageDraw.Draw(self._image, "RGBA")
 
     def pixels(self) -> np.ndarray:
         return np.asarray(self._image.reduce(_OVERSAMPLING))
@@ -42,7 +46,7 @@ class Canvas:
 
     def disc(self, centre: np.ndarray, radius: float, color: tuple[int, ...]) -> None:
         """A circle on the table, below `centre`."""
-        self._draw.polygon(self._project(centre * (1, 1, 0) + radius * _CIRCLE)[0].ravel().tolist(), color)
+        self._blend.polygon(self._project(centre * (1, 1, 0) + radius * _CIRCLE)[0].ravel().tolist(), color)
 
     def ball(self, centre: np.ndarray, radius: float, color: Color) -> None:
         place, scale = self._project(centre)
@@ -63,9 +67,10 @@ class Canvas:
 
     def box(self, centre: np.ndarray, half_sizes: tuple[float, ...], turn: np.ndarray, color: Color) -> None:
         corners, normals = centre + (_CORNERS * half_sizes) @ turn.T, _NORMALS @ turn.T
-        places, lights = self._project(corners)[0].tolist(), (0.75 + 0.35 * normals @ _LIGHT).tolist()
-        for face, normal, light in zip(_FACES, normals, lights, strict=True):
-            if normal @ (self._eye - corners[face[0]]) > 0:
+        places, lights = self._project(corners)[0].tolist(), (0.75 + 0.35 * normals @ _LIGHT).round(2).tolist()
+        visible = (normals * (self._eye - corners[_FIRST_CORNERS])).sum(axis=1) > 0
+        for face, is_visible, light in zip(_FACES, visible.tolist(), lights, strict=True):
+            if is_visible:
                 self._draw.polygon([part for corner in face for part in places[corner]], _shaded(color, light))
 
     def _project(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

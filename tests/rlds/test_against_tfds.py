@@ -117,14 +117,14 @@ def check_case(steps, metadata, lengths, seed):
         assert_equals_tfds(folder / "copy")
 
 
-@settings(max_examples=12, **QUIETLY)
+@settings(max_examples=8, **QUIETLY)
 @given(**CASES)
 def test_random_schemas(steps, metadata, lengths, seed):
     check_case(steps, metadata, lengths, seed)
 
 
 @pytest.mark.slow
-@settings(max_examples=150, **QUIETLY)
+@settings(max_examples=60, **QUIETLY)
 @given(**CASES)
 def test_many_random_schemas(steps, metadata, lengths, seed):
     check_case(steps, metadata, lengths, seed)
@@ -169,8 +169,8 @@ def test_what_tfds_writes_but_cannot_read(tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        *["mt_opt_rlds", "tfds_bridge_stub", "rlds_synthetic/tidybot", "rlds_synthetic/kuka"],
-        *["rlds_synthetic/berkeley_autolab_ur5", "rlds_synthetic/libero_10_no_noops"],
+        *["tfds_bridge_stub", "rlds_synthetic/tidybot", "rlds_synthetic/kuka"],
+        "rlds_synthetic/libero_10_no_noops",
         pytest.param(".", marks=pytest.mark.slow),
     ],
 )

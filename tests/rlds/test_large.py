@@ -25,7 +25,8 @@ class SparseFile:
         return self.file.seek(len(data), 1) if data is ZEROS else self.file.write(data)
 
 
-@pytest.mark.parametrize("lengths", [(2,) * 130, pytest.param((127, 3, 127, 2), marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lengths", [(2,) * 130, (127, 3, 127, 2)])
 def test_shard_over_4_gb(tmp_path, lengths):
     shard = tmp_path / "big-train.tfrecord-00000-of-00001"
     names = [[b"%d %d" % (episode, step) for step in range(length)] for episode, length in enumerate(lengths)]

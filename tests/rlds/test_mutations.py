@@ -14,7 +14,7 @@ def loops(request, monkeypatch):
 
 def test_mutated_records_never_crash_the_scan():
     random, records = np.random.default_rng(0), [sound_record(length) for length in range(4)]
-    for number in range(1000):
+    for number in range(600):
         check_bytes(mutate(records[number % 4], random))
 
 

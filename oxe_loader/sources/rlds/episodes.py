@@ -174,7 +174,7 @@ def _filled(plan: _Plan, *, lowest: bool) -> bytes:
         return b"\x0a\x00"
     dtype = np.dtype(feature.dtype)
     fill = 0 if not lowest or dtype.kind == "b" else np.finfo(dtype).min if dtype.kind == "f" else np.iinfo(dtype).min
-    stored = {wire.FLOATS: np.dtype("<f4"), wire.INTEGERS: np.dtype(np.int64)}.get(plan.kind, dtype)
+    stored = {wire.FLOATS: "<f4", wire.INTEGERS: "int64"}.get(plan.kind, feature.dtype)
     with np.errstate(over="ignore"):
         return np.full([size or 0 for size in feature.shape], fill, dtype).astype(stored).tobytes()
 

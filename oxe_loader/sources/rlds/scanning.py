@@ -73,7 +73,7 @@ class _Collector:
         self._empty = self._parser.empty()
         self._columns = {key: _Column(layout.steps[key]) for key in self._parser.columns}
         self._metadata = {key: _Column(layout.episode[key]) for key in self._parser.metadata}
-        self._locators = [np.zeros((len(self._parser.large), 0), LOCATOR)]
+        self._locators: list[np.ndarray] = [np.zeros((len(self._parser.large), 0), LOCATOR)]
         self._notes = bytearray()
         self._faults: dict[tuple[str, str, bool], list[int]] = {}
         self.lengths: list[int] = []
