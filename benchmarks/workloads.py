@@ -53,6 +53,7 @@ class Bench:
             return []
         options.update(root=str(self.root(corpus)), cache=str(self.scratch / cache))
         environment = {"PYTHONPATH": str(self.spatialvla), "GLOO_SOCKET_IFNAME": "lo"}
+        environment["USE_TF"] = "0"  # or transformers would import TensorFlow into our process too
         python = self.spatialvla_python
         return [Contender(name, f"{PACKAGE}.{module}", options, python, environment, self.scratch / cache, slow=True)]
 
@@ -64,15 +65,15 @@ def _rlds(bench: Bench, corpus: str, history: int = 0, is_main: bool = False) ->
         bench.ours("ours-loader", corpus, history=history),
         bench.ours("ours-workers", corpus, history=history, workers=2),
     ]
-    for name, goal in (("spatialvla", True), ("spatialvla-no-goal", False)):
-        options = {"history": history, "quick": bench.quick, "goal": goal}
+    for name in ("spatialvla",) if history else ("spatialvla", "spatialvla-no-goal"):
+        options = {"history": history, "quick": bench.quick, "goal": name == "spatialvla"}
         peers = bench.under_spatialvla(name, "spatialvla", f"spatialvla-{corpus}", corpus, **options)
         contenders += [replace(peer, restart=is_main) for peer in peers]
-    if find_spec("tensorflow"):
+    if find_spec("tensorflow") and not history:
         options = {key: contenders[0].options[key] for key in ("root", "size", "history")}
         options.update(encoding=bench.corpus(corpus).encoding, quick=bench.quick)
         for name in ("tfdata", "tfdata-stock") if is_main else ("tfdata",):
-            contenders.append(Contender(name, f"{PACKAGE}.tfdata", {**options, "stock": name != "tfdata"}, slow=True))
+            contenders.append(Contender(name, f"{PACKAGE}.tfdata", {**options, "stock": name != "tfdata"}))
     options = {"pictures": str(root.parent / "pictures"), "history": history}
     contenders.append(Contender("floor", f"{PACKAGE}.floor", options, tuned=True, processes=available_cpus()))
     if is_main:
@@ -94,13 +95,10 @@ def _loader(bench: Bench) -> list[Contender]:
 
 
 def _processor(bench: Bench) -> list[Contender]:
-    def entry(name: str, module: str, cache: str, **options: Any) -> list[Contender]:
-        return bench.under_spatialvla(name, module, cache, "main", checkout=str(bench.spatialvla), **options)
-
     return [
-        *entry("ours", "ours_processed", "ours-main", workers=None),
-        *entry("ours-workers", "ours_processed", "ours-main", workers=2),
-        *entry("spatialvla", "spatialvla_processed", "spatialvla-main", quick=bench.quick),
+        *bench.under_spatialvla("ours", "ours_processed", "ours-main", "main", workers=None),
+        *bench.under_spatialvla("ours-workers", "ours_processed", "ours-main", "main", workers=2),
+        *bench.under_spatialvla("spatialvla", "spatialvla_processed", "spatialvla-main", "main", quick=bench.quick),
     ]
 
 

@@ -6,6 +6,7 @@ corpus's instructions, so that nothing is downloaded.
 
 from __future__ import annotations
 
+import inspect
 import json
 from pathlib import Path
 from typing import Any
@@ -21,14 +22,14 @@ DETAILS = {"transformers": transformers.__version__, "processor": SpatialVLAProc
 SPECIAL_TOKENS = {f"{name}_token": f"<{name}>" for name in ("pad", "eos", "bos", "unk")}
 
 
-def make_processor(checkout: str) -> SpatialVLAProcessor:
+def _make_processor() -> SpatialVLAProcessor:
     words = Tokenizer(models.BPE(unk_token="<unk>"))
     words.pre_tokenizer = pre_tokenizers.ByteLevel()
     trainer = trainers.BpeTrainer(special_tokens=list(SPECIAL_TOKENS.values()), show_progress=False)
     words.train_from_iterator([f"{text.lower()}\n" for text in INSTRUCTIONS], trainer)
     pictures = transformers.SiglipImageProcessor(size={"height": IMAGE_SIZE, "width": IMAGE_SIZE})
     pictures.image_seq_length = 256
-    scripts = Path(checkout) / "scripts"
+    scripts = Path(inspect.getfile(SpatialVLAProcessor)).parents[1] / "scripts"
     return SpatialVLAProcessor(
         image_processor=pictures,
         tokenizer=transformers.GemmaTokenizerFast(tokenizer_object=words, **SPECIAL_TOKENS),
@@ -44,3 +45,4 @@ def shapes(item: dict[str, Any]) -> tuple[Any, ...]:
 
 
 SHAPES = (3, IMAGE_SIZE, IMAGE_SIZE), (CHUNK, 7), True
+PROCESSOR = _make_processor()  # with the imports, as it is no part of either loader's start
