@@ -45,7 +45,8 @@ def check_dimensions(table: Table, layout: ActionLayout, given: Mapping[str, Any
         found = given and _outside(values, given["q01"][dimension], given["q99"][dimension])
         if not found and dimension not in constant and len(values) >= _FEWEST_ROWS:
             found = _rarely_moving(values, own["q01"][dimension], own["q99"][dimension])
-            found = found or (None if layout.absolute[dimension] else _saturated(values))
+        is_gripper = layout.absolute[dimension] and dimension == table.action_width - 1  # mostly open or shut
+        found = found or (None if is_gripper else _saturated(values))
         if found:
             yield Finding(
                 "warning", "clipped_action", f"action dimension {dimension} is mostly clipped: {found[0]}", found[1]
@@ -72,7 +73,7 @@ def _rarely_moving(values: np.ndarray, low: float, high: float) -> tuple[str, st
 def _saturated(values: np.ndarray) -> tuple[str, str] | None:
     low, high = values.min(), values.max()
     at_limit = ((values == low) | (values == high)) & (values != 0)
-    if at_limit.mean() <= _MOSTLY or len(np.unique(values[~at_limit])) < 10:  # a switch has only a few values
+    if at_limit.mean() <= _MOSTLY or len(np.unique(values[~at_limit])) < 5:  # a switch has only a few values
         return None
     cause = f"{percent(float(at_limit.mean()))} of its values sit at its limits, {figure(low)} and {figure(high)}"
     return cause, "It may have been clipped when it was recorded or converted."

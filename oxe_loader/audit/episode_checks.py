@@ -112,9 +112,13 @@ class EpisodeChecks:
                 self._add("picture_size", runs_of(steps), key, detail, spoiled=False)
         if footage.blank.any():
             self._add("blank_camera", [] if footage.blank.all() else long_runs(footage.blank, 1), key, spoiled=is_main)
-        repeats = long_runs(footage.repeated & ~footage.blank, stretch_of(episode.length) - 1)
-        # A simulator's camera stands still with its robot, and that is reported as idle.
-        frozen = [(first - 1, stop) for first, stop in repeats if moving is None or moving[first:stop].mean() > 0.5]
+        least = stretch_of(episode.length) - 1
+        frozen = [
+            (first - 1, stop)
+            for first, stop in long_runs(footage.repeated & ~footage.blank, least)
+            # A simulator's camera stands still with its robot, and that is reported as idle.
+            if moving is None or 2 * moving[first:stop].sum() > least
+        ]
         if frozen:
             self._add("frozen_camera", frozen, key, spoiled=is_main)
 

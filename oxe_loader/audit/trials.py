@@ -51,8 +51,8 @@ def settings_for(trial: Trial, number: int, settings: Settings) -> Settings:
 
 
 def run_trial(trial: Trial, engine: Engine, batch_size: int, seconds: float, processor: Any = None) -> Trial:
-    began = time.perf_counter()
     batches = _batches(trial, engine, batch_size, processor)
+    began = time.perf_counter()
     try:
         next(batches)
         first = time.perf_counter() - began
@@ -94,8 +94,7 @@ def _batches(trial: Trial, engine: Engine, batch_size: int, processor: Any) -> G
         from oxe_loader.training.loader import make_dataloader
 
         stream = EndlessStream(engine, processor, trial.threads)
-        yield from make_dataloader(stream, batch_size, trial.workers, persistent_workers=False, pin_memory=False)
-        return
+        loader = make_dataloader(stream, batch_size, trial.workers, persistent_workers=False, pin_memory=False)
+        return (batch for batch in loader)  # closing it ends the workers
     positions = (range(first, first + batch_size) for first in itertools.count(0, batch_size))
-    for block in engine.blocks(positions, threads=trial.threads):
-        yield block.batch(np.asarray)
+    return (block.batch(np.asarray) for block in engine.blocks(positions, threads=trial.threads))

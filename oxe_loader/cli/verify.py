@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 from typing import TYPE_CHECKING, Any
 
 from oxe_loader.cli import arguments
@@ -51,12 +52,12 @@ def run(args: argparse.Namespace) -> int:
     say(summary, "red" if failed else "yellow" if warnings else "green")
     entries = [entry for verdict in verdicts if (entry := _entry(verdict, args.strict))]
     if failed and entries:
-        heading("To train without these episodes, put this in a mixture file:")
+        heading("To train without these episodes, save this as a mixture file, or add its keys to yours:")
         say()
         say("datasets:")
         for entry in entries:
             for number, (key, value) in enumerate(entry.items()):
-                say(f"{' ' if number else '-'} {key}: {json.dumps(value)}", indent=2)
+                say(f"{' ' if number else '-'} {key}: {json.dumps(value, ensure_ascii=False)}", indent=2)
     return int(failed)
 
 
@@ -74,6 +75,7 @@ def _entry(verdict: Verdict, strict: bool) -> dict[str, Any] | None:
         "weight": None if member.weight == 1 else member.weight,
         "version": member.version,
         "path": member.path,
+        "spec": os.path.abspath(member.spec) if isinstance(member.spec, str) else None,
         "split": (member.split or verdict.split_in_use) if named else None,
         "exclude": listed_runs(exclude),
     }

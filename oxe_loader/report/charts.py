@@ -56,7 +56,7 @@ def histogram(
     counts = np.bincount(places, minlength=bins)
     heights = 100 * (counts / max(1, counts.max())) ** (1 if linear else 0.5)
     path = "".join(f"M{10 * n + 1} 100v-{max(3, tall):.0f}h8V100" for n, tall in enumerate(heights.tolist()) if tall)
-    top = 16 if marks else 4
+    top = 16 if marks or linear else 4
     base = top + height
     parts = [_stretched(10 * bins, tag(f"path.{style}", d=path), y=top, height=height)]
     parts.append(tag("line.axis", x1=0, x2="100%", y1=base + 0.5, y2=base + 0.5))
@@ -67,6 +67,11 @@ def histogram(
     parts += [_label(name, x, 9, "text.mark") for name, x in lines.items()]
     left, right = ends or (figure(low), figure(high))
     parts += [_label(left, 0, base + 14), _label(right, 100, base + 14)]
+    if linear:  # its tallest bar gives it a scale
+        middle = 100 * (int(counts.argmax()) + 0.5) / bins
+        parts.append(_label(f"{counts.max():,}", middle, 11, anchor="middle"))
+        if ends and 12 < middle < 88:
+            parts.append(_label(f"{np.median(values[places == counts.argmax()]) // 1:,.0f}", middle, base + 14))
     if not ends and 36 < (zero := _at(0, low, high)) < 64:
         parts.append(_label("0", zero, base + 14))
     return tag("svg.chart", parts, width="100%", height=base + 18, role="img", aria_label=title)

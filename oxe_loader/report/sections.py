@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from oxe_loader.frames.normalization import NEEDS
 from oxe_loader.frames.settings import Settings
 from oxe_loader.report import charts
 from oxe_loader.report.gathering import Content, DatasetView, Sample
@@ -94,34 +95,29 @@ def _dimension(view: DatasetView, dimension: int, normalized: np.ndarray, kind: 
     margin = _MARGIN * (q99 - q01) or np.inf
     low, high = min(q01, max(least, q01 - margin)), max(q99, min(most, q99 + margin))
 
-    is_scaled = bool(kind) and figures["mask"][dimension]
-    is_bounded = is_scaled and kind != "normal"
-    after = (
-        (-1.0, 1.0) if is_bounded else np.quantile(normalized, [0.001, 0.999]).tolist() if is_scaled else (low, high)
-    )
-    if least == most:
-        badge = tag("span.badge.warn", "constant")
-    elif is_bounded:
-        floor, ceiling = (
-            np.float32(figures[name][dimension]) for name in (("min", "max") if kind == "bounds" else ("q01", "q99"))
-        )
-        clipped = float(((raw < floor) | (raw > ceiling)).mean())
-        badge = tag(
-            "span.badge.warn" if clipped > 0.1 or floor == ceiling else "span.badge", f"{percent(clipped)} clipped"
-        )
-    else:
-        badge = tag("span.badge", "scaled" if is_scaled else "kept as is")
+    kind, after = kind if figures["mask"][dimension] else None, [low, high]
+    if kind:
+        after = np.quantile(normalized, [0.001, 0.999]).tolist() if kind == "normal" else [-1.0, 1.0]
+    bounds = [figures[name][dimension] for name in NEEDS[kind][:2]]
+    extremes = {"min": least, "q01": q01, "q99": q99, "max": most}
+    absolute = tag("span.hint", "absolute") if member.layout.absolute[dimension] else None
     return tag(
         "div.card.dimension",
-        tag("div.head", tag("h4", label), badge),
+        tag("div.head", tag("h4", label, absolute), _badge(raw, kind, bounds)),
         charts.histogram(raw, low, high, marks={"q01": q01, "q99": q99}, title=f"{label} in robot units"),
-        charts.histogram(normalized, *after, style="after", height=44, title=f"{label} as the model gets it"),
-        tag(
-            "p.hint",
-            f"min {figure(least)} · max {figure(most)}",
-            " · absolute" * bool(member.layout.absolute[dimension]),
-        ),
+        charts.histogram(normalized, after[0], after[1], style="after", height=44, title=f"{label} for the model"),
+        tag("dl.extremes", [tag("div", tag("dt", name), tag("dd", figure(value))) for name, value in extremes.items()]),
     )
+
+
+def _badge(raw: np.ndarray, kind: str | None, bounds: list[float]) -> Html:
+    if raw.min() == raw.max():
+        return tag("span.badge.warn", "constant")
+    if kind in (None, "normal"):
+        return tag("span.badge", "scaled" if kind else "kept as is")
+    floor, ceiling = np.array(bounds, np.float32)
+    clipped = float(((raw < floor) | (raw > ceiling)).mean())
+    return tag("span.badge.warn" if clipped > 0.1 or floor == ceiling else "span.badge", f"{percent(clipped)} clipped")
 
 
 def _lengths(view: DatasetView) -> Html:
@@ -141,7 +137,7 @@ def _lengths(view: DatasetView) -> Html:
         first,
         first + bins * step,
         bins=bins,
-        height=190,
+        height=120,
         ends=ends,
         linear=True,
         title="Episode lengths",
