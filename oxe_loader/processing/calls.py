@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ from oxe_loader.errors import ConfigError
 from oxe_loader.processing.checks import check_processor, derives_from, pad_token_of, tokenizable
 from oxe_loader.processing.collation import Collator
 from oxe_loader.processing.multimodal import TransformersProcessor
-from oxe_loader.processing.spatialvla import SpatialVLACall
+from oxe_loader.processing.spatialvla import SpatialVLACall, takes_suffix_actions
 
 Sample = dict[str, Any]
 
@@ -57,7 +56,7 @@ def call_for(processor: Any) -> Call | None:
     if processor is None:
         return None
     check_processor(processor)
-    if _takes_suffix_actions(processor):
+    if takes_suffix_actions(processor):
         return spatialvla_call(processor, max_length=2048)
     if derives_from(processor, "ProcessorMixin"):
         processor = TransformersProcessor(processor)
@@ -71,13 +70,6 @@ def call_for(processor: Any) -> Call | None:
 def spatialvla_call(processor: Any, max_length: int) -> Call:
     check_processor(processor)
     return Call(SpatialVLACall(processor, max_length), Collator(pad_token_of(processor), ("pixel_values",)))
-
-
-def _takes_suffix_actions(processor: Any) -> bool:
-    try:
-        return "suffix_actions" in inspect.signature(processor).parameters
-    except (TypeError, ValueError):  # built-ins have no signature
-        return False
 
 
 def _only_row(key: str, value: Any) -> Any:

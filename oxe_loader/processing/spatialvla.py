@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from oxe_loader.processing.collation import IGNORED_LABEL
 
 _ROWS = ("input_ids", "labels", "token_type_ids", "attention_mask")
 _AS_RETURNED = ("pixel_values", "intrinsic")
+_FIX = "Pass SpatialVLA's processor; for another, use FrameDataset(processor=TransformersProcessor(...))."
 
 
 class SpatialVLACall:
@@ -39,12 +41,16 @@ class SpatialVLACall:
             "truncation": True,
             "do_normalize": False,
         }
-        output = self._processor(**arguments)
+        try:
+            output = self._processor(**arguments)
+        except (TypeError, ValueError) as error:
+            if not self._nests or takes_suffix_actions(self._processor):
+                raise
+            raise ConfigError(f"{type(self._processor).__name__} refused SpatialVLA's call: {error} {_FIX}") from error
         check_output(self._processor, output)
         if output.get("labels") is None:
             raise ConfigError(
-                f"{type(self._processor).__name__} returned no labels for suffix_actions, so nothing would be learnt. "
-                "Pass SpatialVLA's processor; for another, use FrameDataset(processor=TransformersProcessor(...))."
+                f"{type(self._processor).__name__} returned no labels for suffix_actions, so nothing is learnt. {_FIX}"
             )
         item = {key: output[key][0] for key in _ROWS if key in output}
         if len(item["input_ids"]) >= self._max_length:
@@ -60,6 +66,13 @@ class SpatialVLACall:
             report_truncation(
                 self._truncation, kept, _targets(labels), len(labels), self._max_length, arguments["text"]
             )
+
+
+def takes_suffix_actions(processor: Any) -> bool:
+    try:
+        return "suffix_actions" in inspect.signature(processor).parameters
+    except (TypeError, ValueError):  # built-ins have no signature
+        return False
 
 
 def _targets(labels: Any) -> int:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from oxe_loader.errors import ConfigError
-from oxe_loader.frames.normalization import state_offsets
 from oxe_loader.frames.member import OpenMember
+from oxe_loader.frames.normalization import state_offsets
 from oxe_loader.stream.engine import Engine
 
 Values = TypeVar("Values", torch.Tensor, np.ndarray)
