@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from oxe_loader.errors import DataError
 from oxe_loader.sources.protocol import Source
 from oxe_loader.sources.rlds.naming import FEATURES_FILE, INFO_FILE
@@ -17,7 +19,7 @@ def open_source(folder: Folder) -> Source | None:
     if lerobot:
         from oxe_loader.sources.lerobot.source import LeRobotSource  # needs an extra
 
-        return LeRobotSource(folder)
+        return cast(Source, LeRobotSource(folder))  # its `schema` is a cached property
     if rlds:
         return RldsSource(folder)
     if lacking := lacking_metadata(folder, folder.listing()):
