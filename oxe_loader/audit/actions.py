@@ -32,11 +32,11 @@ def check_dimensions(table: Table, layout: ActionLayout, given: Mapping[str, Any
     own, actions = table.statistics["action"], some_actions(table)
     constant = [d for d in range(table.action_width) if own["min"][d] == own["max"][d]]
     if constant and len(actions) > 1:
-        values = sorted({figure(own["min"][dimension]) for dimension in constant})
+        held = sorted({figure(own["min"][dimension]) for dimension in constant})
         subject = (
             f"dimension {constant[0]} is" if len(constant) == 1 else f"dimensions {named_runs(runs_of(constant))} are"
         )
-        cause = f"action {subject} constant" + (f" (always {values[0]})" if len(values) == 1 else "")
+        cause = f"action {subject} constant" + (f" (always {held[0]})" if len(held) == 1 else "")
         yield Finding(
             "warning", "constant_action", cause, "If the robot moves there, check the conversion and the spec."
         )

@@ -130,7 +130,7 @@ def _check_actions(
         return None
     own = plain(table.statistics)
     own["action"]["mask"] = layout.normalized.tolist()
-    figures = given and given.applied_to(own, member.name, index.source.version, "bounds_q99", False)["action"]
+    figures = given.applied_to(own, member.name, index.source.version, "bounds_q99", False)["action"] if given else None
     verdict.findings += [*check_dimensions(table, layout, figures), *colour_findings(member, spec)]
     return spec, table, layout
 

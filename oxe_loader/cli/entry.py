@@ -55,12 +55,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     return code
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
     plain = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser("oxe-loader", description=_DESCRIPTION, epilog=_EPILOG, formatter_class=plain)
     parser.add_argument("--version", action="version", version=f"oxe-loader {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
-    for name in COMMANDS:
+    for name in names:
         module = importlib.import_module(f"oxe_loader.cli.{name}")
         command = commands.add_parser(
             name,
@@ -75,7 +75,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _run(argv: Sequence[str] | None) -> int:
-    parser = build_parser()
+    argv = sys.argv[1:] if argv is None else argv
+    parser = build_parser(argv[:1] if argv and argv[0] in COMMANDS else COMMANDS)  # the others would only cost time
     try:
         args = parser.parse_args(argv)
     except SystemExit as stop:

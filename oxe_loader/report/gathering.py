@@ -106,7 +106,7 @@ def gather(root: Root, members: list[Member], settings: Settings, run_samples: i
     largest = sorted(np.argsort(np.negative(plain.shares), kind="stable")[:MOST_DATASETS].tolist())
     with progress("Drawing", len(largest), in_bytes=False) as advance:
         for place in largest:
-            positions = np.flatnonzero(drawn == place)[: allowance.samples] if settings.cameras else []
+            positions = np.flatnonzero(drawn == place)[: allowance.samples if settings.cameras else 0].tolist()
             samples = [_sample(plain, augmented, position, allowance) for position in positions]
             views[place] = _view(members[place], plain.members[place], settings, allowance, samples)
             advance(1)

@@ -19,7 +19,7 @@ BLACK = encode(np.zeros((32, 48, 3), np.uint8))
 
 def episode(number):
     random = np.random.default_rng(number)
-    action = random.normal(size=(STEPS, 4)).astype(np.float32)
+    action = random.normal(size=(STEPS, 7)).astype(np.float32)
     action[:, -1] = np.arange(STEPS) // 12
     return {
         CAMERA: [encode(toy_image(2, number, step)) for step in range(STEPS)],
@@ -84,7 +84,7 @@ def encoded_again(episodes):
 
 
 def standing_still(episodes):
-    put(3, "action", np.s_[12:, :3], 0)(episodes)
+    put(3, "action", np.s_[12:, :6], 0)(episodes)
     for key in (CAMERA, WRIST):
         put(3, key, np.s_[12:], episodes[3][key][12])(episodes)
 
@@ -94,7 +94,7 @@ WARNINGS = {
     "rarely moving": (rarely_moving, "clipped_action"),
     "saturated": (saturated, "clipped_action"),
     "NaN state": (put(1, "observation/state", np.s_[[3, 7, 8], 1], np.nan), "not_finite", "train", 1, "3, 7-8"),
-    "idle": (put(2, "action", np.s_[1:11, :3], 0), "idle", "train", 2, "1-10"),
+    "idle": (put(2, "action", np.s_[1:11, :6], 0), "idle", "train", 2, "1-10"),
     "idle, with cameras that stand still too": (standing_still, "idle", "train", 3, "13-23"),
     "blank": (put(7, WRIST, np.s_[:], BLACK), "blank_camera", "val", 1, ""),
     "blank frames": (
@@ -118,7 +118,7 @@ WARNINGS = {
     "plant",
     [
         lambda episodes: None,
-        put(2, "action", np.s_[1:5, :3], 0),
+        put(2, "action", np.s_[1:5, :6], 0),
         put(5, CAMERA, np.s_[10:13], encode(toy_image(2, 5, 10))),
         copied(0, 5, ["action", "observation/state"]),
     ],
@@ -135,6 +135,15 @@ def test_warnings(tmp_path, name):
     plant, *expected = WARNINGS[name]
     folder = write(tmp_path, plant)
     assert found(run_json("verify", folder)) == [("warning", *expected)]
+
+
+def test_targets_are_idle_when_they_stand_still(tmp_path):
+    folder = write(tmp_path, put(2, "action", np.s_[1:11, :6], 0.7))
+    assert found(run_json("verify", folder)) == []
+    (tmp_path / "spec.yaml").write_text("absolute: all")
+    assert found(run_json("verify", folder, "--spec", tmp_path / "spec.yaml")) == [
+        ("warning", "idle", "train", 2, "2-10")
+    ]
 
 
 def test_statistics_of_another_robot_clip(tmp_path):
