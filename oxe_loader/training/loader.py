@@ -103,18 +103,26 @@ class StreamLoader(DataLoader):
         self._workers: tuple[Any, Workers] | None = None
         self._replaced = [0] * len(dataset.engine.members)
         self._waited = 0.0
+        self._placed = False  # by a batch, a state or `set_epoch`
+        self._trainer_epoch = _EpochNote()
+        self.sampler.set_epoch = self._trainer_epoch.take  # type: ignore[union-attr]
         dataset._loaders.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_workers": None}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        self.dataset._loaders.add(self)
 
     def __len__(self) -> int:
         """The batches of a whole epoch, also when the next pass is the rest of one."""
         return self._cuts_of_an_epoch().count(self.dataset._ranks.find()[0])
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._check_size()
         self._current = object()
-        return _Batches(self, Request(self._next_start(), self._layout(), self.dataset._ranks.find()[0]))
+        return _Batches(self)
 
     @property
     def epoch(self) -> int:
@@ -125,7 +133,7 @@ class StreamLoader(DataLoader):
         """Chooses the epoch of the next pass. Naming the epoch of a state that was just loaded keeps its place."""
         epoch = whole_number("epoch", epoch, 0, ENDLESS // self.dataset.epoch_length - 1)
         self._upcoming = self._consumed = self._upcoming.turned_to(epoch)
-        self._epoch_set = True
+        self._epoch_set = self._placed = True
 
     def state_dict(self) -> dict[str, Any]:
         """A small JSON-safe record, which loads with any number of ranks or workers and any batch size."""
@@ -146,7 +154,7 @@ class StreamLoader(DataLoader):
         saved = state.get("history")
         self._history = History.from_json(saved, members) if saved else History(members, state["position"])
         self._upcoming = self._consumed = cursor
-        self._epoch_set, self._current = False, object()
+        self._epoch_set, self._placed, self._current = False, True, object()
 
     def report(self) -> dict[str, float]:
         """What the run has seen, as flat numbers for a logger.
@@ -197,8 +205,26 @@ class StreamLoader(DataLoader):
         spent = cursor.offset and not Cuts(*self.dataset._span(cursor), self._layout()).count()
         return cursor.start_of(cursor.epoch + 1) if spent else cursor
 
-    def _next_start(self) -> Cursor:
-        return self._scheduled(self._upcoming if self._epoch_set else self._past_the_end(self._upcoming))
+    def _next_request(self) -> Request:
+        if not self._placed and self._trainer_epoch.epoch > self._upcoming.epoch:
+            self.set_epoch(self._trainer_epoch.epoch)
+        start = self._upcoming if self._epoch_set else self._past_the_end(self._upcoming)
+        return Request(self._scheduled(start), self._layout(), self.dataset._ranks.find()[0])
+
+    def _check_size(self) -> None:
+        if self.dataset._passes == "endless":
+            return
+        cuts, (rank, world_size) = self._cuts_of_an_epoch(), self.dataset._ranks.find()
+        if not cuts.count():
+            raise ConfigError(
+                f"An epoch of {self.dataset.epoch_length} samples holds no batch for each of {world_size} ranks "
+                f"(batch_size={self.batch_size}, drop_last={self.drop_last}). Use more data or smaller batches."
+            )
+        if not cuts.equal and not self._has_begun and not rank:
+            _log.warning(
+                "Some ranks get one batch fewer than others, so a collective call in each step would hang. "
+                "Gather once after the loop, or use a batch size above 1."
+            )
 
     def _feed(self, request: Request) -> Iterator[Fed]:
         pin = self.pin_memory and torch.cuda.is_available()
@@ -212,28 +238,38 @@ class StreamLoader(DataLoader):
         return self._workers[1].feed(request)
 
 
-class _Batches(Iterator[Any]):
-    """One pass. It counts once its first batch is taken, as Lightning makes iterators that it never uses."""
+class _EpochNote:
+    """Lightning tells only samplers the epoch, and restores no loader's state from a checkpoint at an epoch's end."""
 
-    def __init__(self, loader: StreamLoader, request: Request) -> None:
-        self._loader, self._request, self._token = loader, request, loader._current
-        self._cuts = request.cuts(loader.dataset)
+    epoch = 0
+
+    def take(self, epoch: int) -> None:
+        self.epoch = epoch
+
+
+class _Batches(Iterator[Any]):
+    """One pass. It begins when its first batch is asked for, as Lightning makes iterators that it never uses."""
+
+    def __init__(self, loader: StreamLoader) -> None:
+        self._loader, self._token = loader, loader._current
         self._source: Iterator[Fed] | None = None
         self._taken, self._ended = 0, False
-        self._check_size()
 
     def __next__(self) -> Any:
-        loader, request = self._loader, self._request
+        loader = self._loader
         if self._ended:
             raise StopIteration
         if loader._current is not self._token:
             raise ConfigError("This pass was ended by a newer iter(loader) or load_state_dict(). Use one at a time.")
-        if self._taken == self._cuts.count(request.rank):
+        if not self._taken:
+            self._request = loader._next_request()
+            self._cuts = self._request.cuts(loader.dataset)
+        if self._taken == self._cuts.count(self._request.rank):
             self._end()
             raise StopIteration
         began = time.perf_counter()
         try:
-            self._source = self._source or loader._feed(request._replace(first=self._taken))
+            self._source = self._source or loader._feed(self._request._replace(first=self._taken))
             fed = next(self._source)
         except BaseException:
             # Whoever goes on, with this iterator or a new one, gets fresh workers and the batch that failed.
@@ -249,7 +285,7 @@ class _Batches(Iterator[Any]):
         length, endless = loader.dataset.epoch_length, loader.dataset._passes == "endless"
         if not self._taken:
             loader._history.begin(loader._stretch(start, self._request.layout), loader._order(start))
-            loader._epoch_set, loader._has_begun = False, True
+            loader._epoch_set, loader._has_begun, loader._placed = False, True, True
         self._taken += 1
         offset = start.offset + self._cuts.consumed(self._taken)
         loader._consumed = start.at(offset).wrapped(length) if endless else start.at(min(offset, length))
@@ -267,16 +303,3 @@ class _Batches(Iterator[Any]):
         self._source, self._ended = None, True
         if not loader.persistent_workers:
             loader._workers = None
-
-    def _check_size(self) -> None:
-        layout, length = self._request.layout, self._loader.dataset.epoch_length
-        if not self._cuts.count() and not self._request.start.offset:
-            raise ConfigError(
-                f"An epoch of {length} samples holds no batch for each of {layout.world_size} ranks (batch_size="
-                f"{layout.batch_size}, drop_last={layout.drop_last}). Use more data, fewer ranks or smaller batches."
-            )
-        if not self._cuts.equal and not self._loader._has_begun and not self._request.rank:
-            _log.warning(
-                "Some ranks get one batch fewer than others, so a collective call in each step would hang. "
-                "Gather once after the loop, or use a batch size above 1."
-            )
