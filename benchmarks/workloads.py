@@ -108,6 +108,7 @@ def _lerobot(bench: Bench, corpus: str) -> list[Contender]:
         bench.ours("ours-workers", corpus, workers=2),
         bench.ours("ours-plain", corpus, plain=True),
     ]
+    contenders = [replace(ours, slow=corpus == "av1") for ours in contenders]
     cache = bench.scratch / f"lerobot-{corpus}"
     for name, plain in (("lerobot", False), ("lerobot-plain", True)) if bench.lerobot_python else ():
         shared = {key: contenders[0].options[key] for key in ("root", "size")}
