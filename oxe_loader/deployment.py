@@ -114,13 +114,21 @@ class RobotInterface:
         if all(dimension is None for dimension in relative_to):
             return values
         offsets = state_offsets(relative_to, self._checked_state(state, self._record["state_width"]))
+        if offsets.ndim > 1 and offsets.shape[:-1] != values.shape[:-2]:
+            raise ConfigError(
+                f"{offsets.shape[0]} states do not fit predictions of shape {values.shape}. Give the current state "
+                "alone, not its history; or one state for each chunk of a (batch, chunk, A) array."
+            )
         return values + (offsets[..., None, :] if values.ndim > offsets.ndim else offsets)
 
     def _window(self, steps: Any) -> list[Any]:
         return [steps[max(0, len(steps) - 1 + back)] for back in self._back]
 
     def _checked_state(self, state: Any, width: int) -> np.ndarray:
-        values = np.asarray(np.nan if state is None else state, np.float32)
+        try:
+            values = np.asarray(np.nan if state is None else state, np.float32)
+        except (TypeError, ValueError):
+            values = np.empty(0, np.float32)
         if values.shape[-1:] != (width,) or not values.size or not np.isfinite(values).all():
             raise ConfigError(f"state must be {width} finite numbers, as in {self.dataset!r}, not {state!r}.")
         return values

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", TF_CPP_MIN_LOG_LEVEL="2")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for variable in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
     os.environ.pop(variable, None)
 

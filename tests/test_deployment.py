@@ -95,3 +95,11 @@ def test_a_stored_version_1_file_opens_and_others_are_named(tmp_path):
         (tmp_path / "other.json").write_text(content)
         with pytest.raises(ConfigError, match=cause):
             RobotInterface.load(tmp_path / "other.json")
+
+
+def test_a_history_of_states_is_not_taken_for_one_state_a_row(root):
+    robot = frames(
+        root, [member(absolute="all")], chunk=4, history=3, actions=ActionOptions(relative=True)
+    ).robot_interface()
+    with pytest.raises(ConfigError, match="not its history"):
+        robot.actions(np.zeros((4, 7)), [toy_state(0, step) for step in range(4)])

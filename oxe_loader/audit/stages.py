@@ -49,7 +49,7 @@ def time_stages(
     clock, planner, positions = _Clock(), engine.pipeline.planner, np.arange(1, _PLANNED + 1)
     engine.load([0])  # opens files and decoders
     with clock.stage("plan"):
-        plan = planner.plan(positions, *engine.order().locate(positions))
+        plan = planner.plan(positions, *engine.order().locate(positions), positions)
     count, deadline = 0, time.perf_counter() + seconds
     while count < _PLANNED and (not count or time.perf_counter() < deadline):
         member = engine.members[plan.arrays["member"][count]]

@@ -92,8 +92,8 @@ def dataset_statistics(
     if balance_weights:
         return engine.epoch_length, statistics, shares
     # An epoch is one pass over the slowest of the members with weight 1, or of all where there is none.
-    lengths = np.array([member.statistics["num_transitions"] for member in engine.members]) / shares
-    return round(lengths[weights == 1].max() if 1 in weights else lengths.max()), statistics, shares
+    lengths = np.array([member.counted_frames for member in engine.members]) / shares
+    return int((lengths[weights == 1] if 1 in weights else lengths).max() * (1 + 1e-12)), statistics, shares
 
 
 def build_interleaved_dataset(
@@ -121,15 +121,9 @@ def build_interleaved_dataset(
     _note_unknown(ignored)
     if traj_transform_kwargs is None or frame_transform_kwargs is None:
         raise ConfigError("Give both traj_transform_kwargs and frame_transform_kwargs; either may be an empty dict.")
-    given = {
-        kwargs["name"]: kwargs["dataset_statistics"]
-        for kwargs in dataset_kwargs_list
-        if kwargs.get("dataset_statistics")
-    }
     settings = Settings(
         balance=False,
         chunk_padding="zero",
-        statistics=dataset_statistics or given or None,
         seed=shuffle_seed or 0,
         cache_dir=cache_dir,
         on_error=on_error,
@@ -137,6 +131,7 @@ def build_interleaved_dataset(
         storage=storage,
     )
     settings = _of_datasets(settings, dataset_kwargs_list, train)
+    settings = replace(settings, statistics=dataset_statistics or settings.statistics)
     settings = with_transforms(settings, traj_transform_kwargs, frame_transform_kwargs, train)
     return FrameStream(
         _engine(dataset_kwargs_list, _weights(dataset_kwargs_list, weights), settings),
@@ -158,8 +153,10 @@ def _of_datasets(settings: Settings, dataset_kwargs_list: DatasetKwargs, train: 
     def views(key: str) -> list[str]:
         return list(dict.fromkeys(view for kwargs in dataset_kwargs_list for view in kwargs.get(key) or ()))
 
+    given = {kwargs["name"]: kwargs.get("dataset_statistics") for kwargs in dataset_kwargs_list}
     return replace(
         settings,
+        statistics=given if any(given.values()) else None,
         split="train" if train else "val",
         shuffle=bool(train),
         cameras=views("image_obs_keys"),
@@ -211,4 +208,8 @@ def _note_unknown(arguments: Mapping[str, Any]) -> None:
 def _stacked(frames: Sequence[Any]) -> Any:
     if isinstance(frames[0], dict):
         return {key: _stacked([frame[key] for frame in frames]) for key in frames[0]}
+    if len({np.shape(frame) for frame in frames}) > 1:
+        raise ConfigError(
+            "batch_size needs one action width, state width and image size in all datasets. Leave it out."
+        )
     return np.array(frames, object) if isinstance(frames[0], bytes) else np.stack(frames)

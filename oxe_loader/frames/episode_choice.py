@@ -47,6 +47,22 @@ def listed(subset: Subset, ordinals: np.ndarray) -> np.ndarray:
     return kept if subset.episodes is None else kept & within(ordinals, subset.episodes)
 
 
+def check_listed(subset: Subset, index: DatasetIndex) -> None:
+    """A range may run past the end, but one that begins there was written for other data."""
+    most = max(map(len, index.splits.values()))
+    named = {
+        "episodes": subset.episodes or (),
+        "exclude": subset.exclude,
+        "frames": [(n, n + 1) for n in subset.frames],
+    }
+    for key, ranges in named.items():
+        if beyond := [start for start, _ in ranges if start >= most]:
+            raise ConfigError(
+                f"`{key}` names episode {beyond[0]}, but {index.source.folder.url} has at most {most} in a split. "
+                "Count from 0 within the split, and check that the list was made for this dataset."
+            )
+
+
 def matches_metadata(index: DatasetIndex, wanted: Mapping[str, tuple[Any, ...]], episodes: np.ndarray) -> np.ndarray:
     kept = np.ones(len(episodes), bool)
     for asked, allowed in wanted.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from oxe_loader.catalog.member import Subset
 from oxe_loader.errors import ConfigError
 from oxe_loader.frames.episode_choice import split_of
 from oxe_loader.frames.features import camera_key, extra_column
@@ -58,7 +60,7 @@ class OpenMember:
         self.selection = Selection(index, self.table, filters)
         self._report_selection()
 
-        def picture(name: str, depth: bool = False) -> Channel | None:
+        def picture(name: str, depth: bool) -> Channel | None:
             key = camera_key(name, spec, self.source.schema, depth=depth)
             if key is None:
                 return None
@@ -75,16 +77,30 @@ class OpenMember:
         # Swapping is augmentation: evaluation in file order sees each camera in its own role.
         pair = spec.swapped_cameras if settings.shuffle else None
         partners = dict([pair, pair[::-1]]) if pair and all(role in spec.cameras for role in pair) else {}
-        self.cameras: dict[str, list[Channel]] = {  # empty if absent; two if the role is drawn per sample
-            name: [channel for role in (name, partners.get(name)) if role and (channel := picture(role))]
-            for name in settings.cameras
-        }
-        self.depth = {name: [found] if (found := picture(name, depth=True)) else [] for name in settings.images.depth}
+
+        def channels(name: str, depth: bool) -> list[Channel]:
+            """Empty if absent; two if the role is drawn per sample."""
+            own, other = picture(name, depth), picture(partners[name], depth) if name in partners else None
+            if name in partners and (own is None) != (other is None):
+                raise ConfigError(
+                    f"{self.name!r} swaps the cameras {name} and {partners[name]}, but only one of them has depth. "
+                    f"Give both, or remove `swapped_cameras` from its spec ({spec.origin})."
+                )
+            return [channel for channel in (own, other) if channel]
+
+        self.cameras = {name: channels(name, depth=False) for name in settings.cameras}
+        self.depth = {name: channels(name, depth=True) for name in settings.images.depth}
         self.extra = {key: extra(key) for key in settings.extra}
 
     @property
     def frames(self) -> int:
         return self.selection.frames
+
+    @property
+    def counted_frames(self) -> int:
+        """The size by which the forks weigh a dataset: all its splits. A subset counts as it is."""
+        whole = dataclasses.replace(self.subset, downloaded_only=False, successful_only=False) == Subset()
+        return self.statistics["num_transitions"] if whole else self.frames
 
     def raw_rows(self, located: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Rows of the step columns, for table rows (N, W) of the episodes that `Selection.locate` gave."""

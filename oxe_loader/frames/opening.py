@@ -49,9 +49,8 @@ class IndexedMember:
 
 def open_members(root: Root, mix: Any, settings: Settings) -> list[OpenMember]:
     """Everything that can be refused from metadata alone is refused before the first scan."""
-    given = (
-        None if settings.statistics is None or settings.statistics == "pooled" else GivenStatistics(settings.statistics)
-    )
+    pooled = settings.statistics == "pooled"
+    given = None if settings.statistics is None or pooled else GivenStatistics(settings.statistics)
     found = find_members(root, resolve_mixture(mix, settings.peer.fork), settings.storage)
     needs_state = settings.proprio or settings.actions.relative
     specs = [fit_spec(member, source, fork=settings.peer.fork, proprio=needs_state) for member, source in found]
@@ -64,7 +63,7 @@ def open_members(root: Root, mix: Any, settings: Settings) -> list[OpenMember]:
             given.applied_to(own, one.member.name, one.index.source.version, settings.normalization, settings.proprio)
             for one, own in zip(indexed, figures, strict=True)
         ]
-    elif settings.statistics == "pooled":
+    elif pooled:
         _pool(indexed, figures, settings)
     return [OpenMember(one, own, settings) for one, own in zip(indexed, figures, strict=True)]
 
@@ -98,13 +97,14 @@ def index_member(member: Member, source: Source, spec: DatasetSpec, settings: Se
     index = DatasetIndex(source, Cache(settings.cache_dir), policy.check)
     if not index.episodes:
         raise DataError.at(source.folder.url, "the dataset has no episodes", "Check that its conversion finished.")
-    table = Table(index, spec)
+    table = Table(index, spec, member.subset.successful_only)
     needs_state = settings.proprio or settings.actions.relative
     left_out = policy.settle(
         index.damage + table.damage + (table.proprio_damage if needs_state else []), index.episodes
     )
     if not table.action_width:
         cause = f"none of its {index.episodes} episodes has a usable step ({left_out} are absent or damaged)"
+        cause += ", and succeeded" * member.subset.successful_only
         raise DataError.at(source.folder.url, cause, "Run `oxe-loader verify` on it.")
     if needs_state and not table.proprio_width:
         raise ConfigError(f"{member.name!r} has no state in its spec ({spec.origin}). Add one, or pass proprio=False.")

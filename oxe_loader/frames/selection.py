@@ -15,7 +15,7 @@ from crc32c import crc32c
 
 from oxe_loader.catalog.member import Subset
 from oxe_loader.frames.actions import ActionLayout
-from oxe_loader.frames.episode_choice import episodes_of_split, listed, matches_metadata, within
+from oxe_loader.frames.episode_choice import check_listed, episodes_of_split, listed, matches_metadata, within
 from oxe_loader.frames.normalization import Normalizer
 from oxe_loader.frames.settings import Holdout, Settings
 from oxe_loader.index.dataset import DatasetIndex
@@ -103,6 +103,9 @@ class _Chooser:
     def write(self, writer: EntryWriter) -> None:
         episodes, ordinals = self._episodes()
         matching = self._matching_texts()
+        if self._filters.holdout:
+            side = self._side(self._filters.holdout, episodes, ordinals, matching)
+            episodes, ordinals = episodes[side], ordinals[side]
         frames = checksum = 0
         for name in ("run_starts", "episode_starts"):
             writer.append(name, np.zeros(1, np.int64))
@@ -121,15 +124,15 @@ class _Chooser:
     def _episodes(self) -> tuple[np.ndarray, np.ndarray]:
         filters, subset = self._filters, self._filters.subset
         episodes, ordinals = episodes_of_split(self._index, filters.split)
-        tests = {"empty or damaged episodes": self._starts[episodes + 1] > self._starts[episodes]}
+        check_listed(subset, self._index)
+        tests = {"failed episodes": self._rows.take("succeeded", episodes)} if subset.successful_only else {}
+        tests["empty or damaged episodes"] = self._starts[episodes + 1] > self._starts[episodes]
         if filters.needs_state:
             unsound = [self._index.splits[d.split].start + d.episodes[0] for d in self._table.proprio_damage]
             tests["empty or damaged episodes"] &= ~np.isin(episodes, unsound)
         tests["episodes outside the subset"] = listed(subset, ordinals)
         if len(episodes):
             tests["episodes outside the subset"] &= matches_metadata(self._index, subset.metadata, episodes)
-        if subset.successful_only:
-            tests["failed episodes"] = self._rows.take("succeeded", episodes)
         if filters.skip_unlabeled:
             tests["unlabelled episodes"] = self._rows.take("labelled", episodes)
         kept = np.ones(len(episodes), bool)
@@ -148,14 +151,18 @@ class _Chooser:
     def _groups(self, episodes: np.ndarray) -> Iterator[np.ndarray]:
         """Places in `episodes`, some at a time."""
         lengths = self._starts[episodes + 1] - self._starts[episodes]
-        places = np.arange(len(episodes))
-        if holdout := self._filters.holdout:
-            held = np.zeros(len(episodes), bool)
-            ranked = np.argsort(combine(key_of(holdout.seed, "holdout"), episodes), kind="stable")
-            held[ranked[: max(1, round(holdout.fraction * len(episodes)))]] = True
-            places = places[held == holdout.held_out]
-        cuts = np.flatnonzero(np.diff(np.cumsum(lengths[places]) // _ROWS_AT_ONCE)) + 1
-        return filter(len, np.split(places, cuts))
+        cuts = np.flatnonzero(np.diff(np.cumsum(lengths) // _ROWS_AT_ONCE)) + 1
+        return filter(len, np.split(np.arange(len(episodes)), cuts))
+
+    def _side(
+        self, holdout: Holdout, episodes: np.ndarray, ordinals: np.ndarray, matching: np.ndarray | None
+    ) -> np.ndarray:
+        """Which episodes are on this side. The fraction is of those that every filter has left a frame of."""
+        runs = (self._runs(episodes[group], ordinals[group], matching)[0] for group in self._groups(episodes))
+        usable = np.unique(np.concatenate([episodes[:0], *(own["episode"] for own in runs)]))
+        self._skipped.clear()  # the whole dataset has reported them
+        ranked = usable[np.argsort(combine(key_of(holdout.seed, "holdout"), usable), kind="stable")]
+        return np.isin(episodes, ranked[: max(1, round(holdout.fraction * len(usable)))]) == holdout.held_out
 
     def _runs(self, episodes: np.ndarray, ordinals: np.ndarray, matching: np.ndarray | None) -> tuple[np.ndarray, ...]:
         firsts, lengths = self._starts[episodes], self._starts[episodes + 1] - self._starts[episodes]

@@ -94,6 +94,7 @@ class Settings:
         for name in ("balance", "proprio", "skip_unlabeled", "shuffle", "random_instruction"):
             one_of(name, getattr(self, name), (True, False))
         self._check_type("split", str, 'a name or an expression such as "train[:95%]"')
+        self._check_type("statistics", str | os.PathLike | Mapping | None, 'a path, a dict or "pooled"')
         self._check_type("images", ImageOptions, "an ImageOptions")
         self._check_type("actions", ActionOptions, "an ActionOptions")
         self._check_type("order", BlockOrder | None, "a BlockOrder, or None for the global shuffle")

@@ -44,7 +44,10 @@ def write_json(path: str | os.PathLike[str], content: Any) -> None:
 
 
 class GivenStatistics:
-    """A user's file or dict: keyed by dataset name, with or without its version, or one dataset's entry alone."""
+    """A user's file or dict: keyed by dataset name, with or without its version, or one dataset's entry alone.
+
+    In a dict, an entry may also be the path of a file, or None for the data's own figures.
+    """
 
     def __init__(self, given: str | os.PathLike[str] | Mapping[str, Any]) -> None:
         self._where = "statistics" if isinstance(given, Mapping) else str(given)
@@ -66,6 +69,10 @@ class GivenStatistics:
     def applied_to(self, own: dict[str, Any], name: str, version: str | None, kind: str | None, proprio: bool) -> dict:
         """`own` with the given figures in place of the measured ones. The counts stay those of the data at hand."""
         entry = self._entry(name, version)
+        if entry is None:
+            return own
+        if isinstance(entry, str | os.PathLike) and self._where == "statistics":
+            return GivenStatistics(entry).applied_to(own, name, version, kind, proprio)
         result = dict(own)
         result["action"] = {"mask": own["action"]["mask"], **self._figures(entry, name, "action", own, kind)}
         if result["action"].get(_RELATIVE) != own["action"].get(_RELATIVE):

@@ -42,16 +42,25 @@ def cache_folder(cache_dir: str | os.PathLike[str] | None = None) -> Path:
 
 class Cache:
     def __init__(self, cache_dir: str | os.PathLike[str] | None = None) -> None:
+        """What a read-only cache lacks is built in the user's own cache folder."""
         self.folder = cache_folder(cache_dir) / FORMAT
+        self._folders = [self.folder]
+        if self.folder.is_dir() and not os.access(self.folder, os.W_OK):
+            self.folder = Path(platformdirs.user_cache_dir("oxe_loader")) / FORMAT
+            self._folders.insert(0, self.folder)
+
+    def path_of(self, name: str) -> Path:
+        *own, last = (folder / name for folder in self._folders)
+        return next((path for path in own if path.exists()), last)
 
     def find(self, name: str) -> Entry | None:
         """The entry, unless it is absent or found damaged."""
         try:
-            return Entry(self.folder / name)
+            return Entry(self.path_of(name))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except CacheError:
-            _log.warning("%s is damaged, and will be rebuilt.", self.folder / name)
+            _log.warning("%s is damaged, and will be rebuilt.", self._folders[-1] / name)
             return None
         except OSError as error:
             raise self._unusable(error) from error
@@ -100,10 +109,7 @@ class Cache:
             self.store(name, writer)
 
     def names_in(self, folder: str) -> list[str]:
-        try:
-            return [f"{folder}/{name}" for name in sorted(os.listdir(self.folder / folder))]
-        except OSError:
-            return []
+        return sorted({f"{folder}/{path.name}" for root in self._folders for path in (root / folder).glob("*")})
 
     @contextlib.contextmanager
     def lock(self, name: str, *, wait: bool = True) -> Iterator[bool]:

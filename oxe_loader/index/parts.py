@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -41,7 +40,6 @@ class Parts:
     def __init__(self, source: Source, cache: Cache, stats: Mapping[str, FileStat | None]) -> None:
         self._source, self._cache, self._stats = source, cache, stats
         self._schema = digest(source.format, dataclasses.asdict(source.schema))
-        self._alike = Counter(stats.values())
         total = sum(stat.size for stat in stats.values() if stat)
         self._rescans = not source.folder.is_remote and total <= _RESCAN_BYTES
 
@@ -51,15 +49,13 @@ class Parts:
     def obtain(self, part: Part, advance: Callable[[int], None], *, wait: bool) -> Scanned | None:
         """Finds or makes the part's scan. Without `wait`, None if another process is at it."""
         stats = [self._stats.get(name) for name in part.files]
-        # Shards are renamed as a dataset grows, so a name counts only where a stamp does not tell files apart.
-        names = [name for name, stat in zip(part.files, stats, strict=True) if self._alike[stat] > 1]
-        seen = f"seen/{digest(self._source.folder.url, self._schema, part.episodes, part.details, stats, names)}"
+        seen = f"seen/{digest(self._source.folder.url, self._schema, dataclasses.astuple(part), stats)}"
         trusted = all(stat is None or stat.stamp for stat in stats)
         with self._cache.lock(seen, wait=wait) as ours:
             if not ours:
                 return None
             record = self._cache.recall(seen) if trusted else None
-            if record and (self._cache.folder / record["name"]).exists():
+            if record and self._cache.path_of(record["name"]).exists():
                 return Scanned.from_json(record)
             folder = self._folder_of(part)
             scanned = self._recognise(part, folder) or self._scan(part, folder, advance)
@@ -74,7 +70,7 @@ class Parts:
         if again.name != scanned.name:
             where = self._source.folder.describe(part.files[0])
             raise DataError.at(where, "it changed while it was being indexed", "Start again once it is complete.")
-        return Entry(self._cache.folder / scanned.name)
+        return Entry(self._cache.path_of(scanned.name))
 
     def _sound(self, name: str) -> Entry | None:
         try:

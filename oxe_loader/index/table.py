@@ -27,9 +27,12 @@ class Table:
     Per episode: `starts` and `raw_starts` (with one more at the end), `labelled` and `succeeded`.
     """
 
-    def __init__(self, index: DatasetIndex, spec: DatasetSpec) -> None:
-        self.key = spec.fingerprint
-        self.entry = index.derived("table", self.key, lambda writer: _Builder(index, spec, writer).run())
+    def __init__(self, index: DatasetIndex, spec: DatasetSpec, successful_only: bool = False) -> None:
+        """With `successful_only`, failed episodes have no rows, as if they had been removed from the files."""
+        self.key = spec.fingerprint + ("-successful" if successful_only else "")
+        self.entry = index.derived(
+            "table", self.key, lambda writer: _Builder(index, spec, successful_only, writer).run()
+        )
         record = self.entry.record
         self.action_width: int = record["widths"][0]
         self.proprio_width: int = record["widths"][1]  # 0 without a state
@@ -56,8 +59,9 @@ class Table:
 
 
 class _Builder:
-    def __init__(self, index: DatasetIndex, spec: DatasetSpec, writer: EntryWriter) -> None:
-        self._index, self._spec, self._writer = index, spec, writer
+    def __init__(self, index: DatasetIndex, spec: DatasetSpec, successful_only: bool, writer: EntryWriter) -> None:
+        self._index, self._spec, self._successful_only, self._writer = index, spec, successful_only, writer
+        self._failed = 0
         self._texts = TextNumbers()
         self._widths: tuple[int, int, int] | None = None  # action, state, wordings
         self._rows: list[tuple[np.ndarray, ...]] = []
@@ -70,7 +74,7 @@ class _Builder:
         for name in ("starts", "raw_starts"):
             self._writer.append(name, np.zeros(1, np.int64))
         for episode in raw_episodes(self._index):
-            labelled, succeeded = self._add(episode) if episode.length else (False, False)
+            labelled, succeeded = self._add(episode) if episode.length else (False, True)
             self._raw_count += episode.length
             self._episodes.append((self._count, self._raw_count, labelled, succeeded))
             if self._count - self._flushed + len(self._episodes) > _FLUSH_ROWS:
@@ -80,13 +84,13 @@ class _Builder:
         damaged = len({(found.split, episode) for found in self._index.damage for episode in found.episodes})
         self._writer.record = {
             "widths": self._widths or (0, 0, 1),
-            "episodes": self._index.episodes - damaged - len(self._faults),
+            "episodes": self._index.episodes - damaged - len(self._faults) - self._failed,
             "faults": self._faults,
             "proprio_faults": self._proprio_faults,
         }
 
     def _add(self, episode: RawEpisode) -> tuple[bool, bool]:
-        """Returns whether the episode has an instruction, and whether it succeeded."""
+        """Returns whether the episode has an instruction, and whether it succeeded, as far as is known."""
         try:
             with np.errstate(all="ignore"):  # what is not finite is reported below
                 trajectory = self._spec.recipe(episode)
@@ -96,7 +100,7 @@ class _Builder:
             raise
         except DataError as error:
             self._faults.append((episode.number, str(error)))
-            return False, False
+            return False, True
         except Exception as error:
             file, _, ordinal = self._index.place_of(episode.number)
             if isinstance(error, ConfigError):
@@ -105,12 +109,15 @@ class _Builder:
                 f"{file}, episode {ordinal}: the recipe of {self._spec.name!r} ({self._spec.origin}) failed with "
                 f"{type(error).__name__}: {error}. Correct it to fit this data."
             ) from error
-        if rows is None:
+        if self._successful_only and not succeeded:
+            self._failed += 1
             return False, False
+        if rows is None:
+            return False, True
         steps, action, proprio, instruction = rows
         if cause := _not_finite("action", action, steps):
             self._faults.append((episode.number, cause))
-            return False, False
+            return False, True
         if cause := _not_finite("state", proprio, steps):
             self._proprio_faults.append((episode.number, cause))
         self._rows.append(rows)

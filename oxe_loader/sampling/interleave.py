@@ -19,7 +19,11 @@ class Interleave:
     Stretches begin anew every `period` slots, so that an epoch holds each member's share whole.
     """
 
-    def __init__(self, shares: Sequence[float], period: int) -> None:
+    def __init__(self, shares: Sequence[float], period: int, keys: np.ndarray) -> None:
+        """`keys` has one key per lane."""
+        self._keys = keys
+        # Lanes round at staggered points, or a rare member would come in all of them at once.
+        self._roundings = (2 * np.arange(len(keys)) + 1) * 2 ** (_BITS - 1) // len(keys)
         self._members = len(shares)
         self._period = period
         self._depth = (len(shares) - 1).bit_length()
@@ -30,38 +34,40 @@ class Interleave:
             self._left_shares.insert(0, np.array([_fixed_point(left, right) for left, right in pairs], np.int64))
             level = [left + right for left, right in pairs]
 
-    def locate(self, slots: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each slot's member, and how many earlier slots had that member. `keys` has one key per slot."""
+    def locate(self, slots: np.ndarray, lanes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each slot's member, and how many earlier slots of its lane had that member."""
         if self._members == 1:
             return np.zeros_like(slots), slots
         place = slots % self._period % STRETCH
-        names = combine(keys, slots - place)
+        names = combine(self._keys[lanes], slots - place)
         _, first, stretch = np.unique(names, return_index=True, return_inverse=True)
-        dealt, draws, shuffled = self._stretches((slots - place)[first], names[first])
+        dealt, draws, shuffled = self._stretches((slots - place)[first], names[first], lanes[first])
         members = shuffled[stretch, place]
         # Draws are numbered in the shuffled order, so that no frame of a later pass comes early.
         before = np.where(dealt[stretch] == members[:, None], draws[stretch], np.iinfo(np.int64).max).min(axis=1)
         within = ((shuffled[stretch] == members[:, None]) & (np.arange(STRETCH) < place[:, None])).sum(axis=1)
         return members, before + within
 
-    def counts(self, slots: int, key: np.ndarray) -> np.ndarray:
-        """How many of the first `slots` slots each member has."""
+    def counts(self, slots: int, lane: int) -> np.ndarray:
+        """How many of a lane's first `slots` slots each member has."""
         place = slots % self._period % STRETCH
         counts = np.array([slots - place])
         for left_shares in self._left_shares:
-            left = _sent_left(counts, left_shares)
+            left = _sent_left(counts, left_shares, self._roundings[lane])
             counts = np.stack([left, counts - left], axis=1).ravel()
-        rest, _ = self.locate(np.arange(slots - place, slots), np.repeat(key, place))
+        rest, _ = self.locate(np.arange(slots - place, slots), np.full(place, lane))
         return counts[: self._members] + np.bincount(rest, minlength=self._members)
 
-    def _stretches(self, starts: np.ndarray, names: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _stretches(
+        self, starts: np.ndarray, names: np.ndarray, lanes: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Per stretch: members and draws as dealt, and the members in shuffled order."""
         draws = starts[:, None] + np.arange(STRETCH)
-        members = np.zeros_like(draws)
+        members, rounding = np.zeros_like(draws), self._roundings[lanes, None]
         for left_shares in self._left_shares:
             share = left_shares[members]
-            left = _sent_left(draws, share)
-            goes_right = _sent_left(draws + 1, share) == left
+            left = _sent_left(draws, share, rounding)
+            goes_right = _sent_left(draws + 1, share, rounding) == left
             draws = np.where(goes_right, draws - left, left)
             members = 2 * members + goes_right
         ranks = combine(names[:, None], np.arange(STRETCH))
@@ -73,6 +79,6 @@ def _fixed_point(left: Fraction, right: Fraction) -> int:
     return round(left / (left + right) * 2**_BITS) if left else 0
 
 
-def _sent_left(slots: np.ndarray, share: np.ndarray) -> np.ndarray:
-    """round(slots x share), without leaving 64 bits."""
-    return (slots >> _BITS) * share + (((slots & (2**_BITS - 1)) * share + 2 ** (_BITS - 1)) >> _BITS)
+def _sent_left(slots: np.ndarray, share: np.ndarray, rounding: np.ndarray) -> np.ndarray:
+    """floor(slots x share + rounding), in fixed point, without leaving 64 bits."""
+    return (slots >> _BITS) * share + (((slots & (2**_BITS - 1)) * share + rounding) >> _BITS)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,9 +36,9 @@ class Mixer:
 
     def __init__(self, schedule: Schedule, seed: int) -> None:
         self.lanes = schedule.lanes
-        self._keys = combine(key_of(seed, "interleave"), np.arange(self.lanes))
+        keys = combine(key_of(seed, "interleave"), np.arange(self.lanes))
         self._starts = [phase.position for phase in schedule.phases]
-        self._interleaves = [Interleave(phase.shares, phase.period) for phase in schedule.phases]
+        self._interleaves = [Interleave(phase.shares, phase.period, keys) for phase in schedule.phases]
         self._earlier = [np.zeros((self.lanes, len(schedule.phases[0].shares)), np.int64)]
         for phase, stop in enumerate(self._starts[1:]):
             self._earlier.append(self._lane_counts(phase, stop))
@@ -52,7 +51,7 @@ class Mixer:
             chosen = phases == phase
             lanes = positions[chosen] % self.lanes
             slots = (positions[chosen] - self._starts[phase]) // self.lanes
-            members[chosen], within = self._interleaves[phase].locate(slots, self._keys[lanes])
+            members[chosen], within = self._interleaves[phase].locate(slots, lanes)
             draws[chosen] = within + self._earlier[phase][lanes, members[chosen]]
         return members, draws
 
@@ -62,8 +61,6 @@ class Mixer:
 
     def _lane_counts(self, phase: int, stop: int) -> np.ndarray:
         start = self._starts[phase]
-        slots: Sequence[range] = [
-            range(start + (lane - start) % self.lanes, stop, self.lanes) for lane in range(self.lanes)
-        ]
-        counts = [self._interleaves[phase].counts(len(own), self._keys[[lane]]) for lane, own in enumerate(slots)]
+        slots = [range(start + (lane - start) % self.lanes, stop, self.lanes) for lane in range(self.lanes)]
+        counts = [self._interleaves[phase].counts(len(own), lane) for lane, own in enumerate(slots)]
         return self._earlier[phase] + np.array(counts)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import cast
-
 from oxe_loader.errors import DataError
 from oxe_loader.sources.protocol import Source
 from oxe_loader.sources.rlds.naming import FEATURES_FILE, INFO_FILE
@@ -19,7 +17,7 @@ def open_source(folder: Folder) -> Source | None:
     if lerobot:
         from oxe_loader.sources.lerobot.source import LeRobotSource  # needs an extra
 
-        return cast(Source, LeRobotSource(folder))  # its `schema` is a cached property
+        return LeRobotSource(folder)
     if rlds:
         return RldsSource(folder)
     if lacking := lacking_metadata(folder, folder.listing()):

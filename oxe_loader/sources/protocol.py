@@ -122,7 +122,9 @@ class Source(Protocol):
     folder: Folder
     name: str  # as its own metadata gives it
     version: str | None
-    schema: Schema
+
+    @property
+    def schema(self) -> Schema: ...
 
     def files(self) -> list[str]:
         """Every file that the survey and the scans depend on, metadata included, whether or not it exists."""

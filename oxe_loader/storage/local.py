@@ -88,7 +88,7 @@ class LocalFolder(Folder):
             return _dangling(path) if os.path.islink(path) else None
         if not stat.S_ISREG(status.st_mode):
             return _not_a_file(path, status.st_mode)
-        return FileStat(status.st_size, f"{status.st_ino}-{status.st_mtime_ns}")
+        return FileStat(status.st_size, f"{status.st_ino}-{status.st_mtime_ns}-{status.st_ctime_ns}")
 
     def read_all(self, name: str) -> bytes:
         try:

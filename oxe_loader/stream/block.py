@@ -99,5 +99,5 @@ def _is_numeric(value: Any) -> bool:
 def _wrapped(value: Any, wrap: Wrap) -> Any:
     if not _is_numeric(value):
         return value
-    # Older torch has no wide unsigned types.
-    return wrap(np.array(value, np.int64 if value.dtype.kind == "u" and value.itemsize > 1 else None))
+    widens = value.dtype in (np.uint16, np.uint32)  # torch can do little with these
+    return wrap(np.array(value, np.int64 if widens else None))

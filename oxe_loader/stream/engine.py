@@ -36,15 +36,16 @@ class Engine:
         self.pipeline = Pipeline(self.members, settings)
         self.frames = [member.frames for member in self.members]
 
-        counted = (
-            [m.statistics["num_transitions"] for m in self.members] if settings.peer.count_all_frames else self.frames
-        )
+        counted = [
+            member.counted_frames if settings.peer.count_all_frames else member.frames for member in self.members
+        ]
         weights = np.array([member.weight for member in self.members], np.float64)
         if not settings.shuffle:
             amounts, length = np.array(self.frames, np.float64), sum(self.frames)
         elif settings.balance:
             amounts = weights * counted
-            length = sum(self.frames) if len(weights) == 1 and counted is self.frames else round(amounts.sum())
+            alone = len(weights) == 1 and not settings.peer.count_all_frames
+            length = sum(self.frames) if alone else int(amounts.sum() * (1 + 1e-12))  # 0.29 x 100 is 29
         else:
             amounts, length = weights, sum(counted)
         self.shares: tuple[float, ...] = tuple((amounts / amounts.sum()).tolist())
@@ -125,9 +126,11 @@ class Engine:
             first += member.frames
 
     def episodes(self, wanted: Iterable[range], threads: int | None = None) -> Generator[Block, None, None]:
-        """A block per episode. An unreadable frame always raises: another episode's frame has no place here."""
+        """A block per episode, with one draw of each random choice. An unreadable frame always raises."""
         replacer = Replacer(None, self.members, self.settings.seed)
-        return self.pipeline.run(wanted, FileOrder(self.frames), replacer, threads or default_threads(), np.empty, None)
+        return self.pipeline.run(
+            wanted, FileOrder(self.frames), replacer, threads or default_threads(), np.empty, as_episodes=True
+        )
 
 
 def default_threads(workers: int = 1) -> int:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from oxe_loader.errors import DataError
+from oxe_loader.errors import ConfigError, DataError
 from oxe_loader.frames.member import Channel, OpenMember
 from oxe_loader.frames.planning import Plan
 from oxe_loader.frames.settings import ImageOptions
 from oxe_loader.frames.views import View
-from oxe_loader.images import Renderer, decode_color, decode_depth, resize_depth
+from oxe_loader.images import Renderer, decode_color, decode_depth, picture_size, resize_depth
 from oxe_loader.index.texts import as_text
 from oxe_loader.index.values import Locator, Reading
 from oxe_loader.stream.block import Block
@@ -57,6 +58,7 @@ class Job:
     ) -> None:
         self._plan, self._views = plan, views
         self._members = [members[member] for member in plan.arrays["member"].tolist()]
+        self._alone = len(members) == 1
         self._locators: list[list[Locator]] = [locators.ravel().tolist() for locators in plan.locators]
         self._requests = [self._request(*pair, windows) for pair in zip(views, self._locators, strict=True)]
 
@@ -84,7 +86,10 @@ class Job:
                 causes.update(self._render_depth(number, pictures, outs, parameters, options))
             else:
                 causes.update(renderers[number].render(pictures, outs, parameters, self._flips(number)))
-            if view.group not in block.layout.masked_groups:  # with no mask to say so, black would pass for a picture
+            if view.size is None and causes:
+                self._refuse_other_sizes(view, {place: pictures[place] for place in causes}, outs.shape)
+            if view.group not in block.layout.masked_groups and not block.present[number][samples].all():
+                # With no mask to say so, black would pass for a picture.
                 empty = (place for place, locator in enumerate(self._locators[number]) if not locator[2])
                 causes.update(dict.fromkeys(empty, "no picture is stored"))
             for place, cause in causes.items():
@@ -95,8 +100,22 @@ class Job:
             self._load_extra(key, block.arrays[f"extra/{key}"], first, failures)
         return failures
 
+    def _refuse_other_sizes(self, view: View, failed: dict[int, Any], shape: tuple[int, ...]) -> None:
+        """A picture of another size is sound, so replacing it would lose data."""
+        for place, picture in failed.items():
+            channel, member = self._channels(view)[place // view.slots], self._members[place // view.slots]
+            with contextlib.suppress(DataError):
+                size = picture is not None and stored_size(picture, channel, view)
+                if size and size not in (shape[1:3], shape[2:]):
+                    raise ConfigError(
+                        f"{member.source.folder.url}: {channel.key} is stored in several sizes, one being {size}. "
+                        "Give it an image_size."
+                    )
+
     def _channels(self, view: View) -> list[Any]:
         """Each sample's channel, or None."""
+        if self._alone and len(own := view.channels(self._members[0])) == 1:
+            return own * len(self)
         found = (view.channels(member) for member in self._members)
         swapped = self._plan.swapped.tolist()
         return [own[-1 if swap else 0] if own else None for own, swap in zip(found, swapped, strict=True)]
@@ -180,6 +199,10 @@ def decoded_depth(stored: Any, channel: Channel) -> np.ndarray:
     """TFDS keeps a float32 image as the bytes of an RGBA PNG."""
     is_png = not isinstance(stored, np.ndarray) and bytes(stored[:4]) == b"\x89PNG"
     return decode_depth(stored, float_png=is_png and channel.feature.dtype == "float32" and stored[25] == 6)
+
+
+def stored_size(stored: Any, channel: Channel, view: View) -> tuple[int, int]:
+    return picture_size(decoded_depth(stored, channel) if view.group == "depth" else stored)
 
 
 def _extra_value(value: Any, channel: Channel) -> Any:

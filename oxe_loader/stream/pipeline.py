@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -27,7 +28,7 @@ Positions = range | Sequence[int] | np.ndarray
 _FIRST_PLAN = 64  # samples planned at once: few at first, for a quick start, then more, to spread NumPy's overhead
 _LARGEST_PLAN = 4096
 _PLAN_VALUES = 2**21
-_JOBS_PER_THREAD = 3
+_JOBS_PER_THREAD = 2
 _READS_PER_CONNECTION = 4
 
 
@@ -69,7 +70,8 @@ class Pipeline:
         replacer: Replacer,
         threads: int,
         allocate: Allocate,
-        windows: Windows | None,
+        windows: Windows | None = None,
+        as_episodes: bool = False,
     ) -> Generator[Block, None, None]:
         pool, owner = ThreadPoolExecutor(threads, "oxe-decode"), os.getpid()
         reading: deque[_Work] = deque()
@@ -83,7 +85,8 @@ class Pipeline:
         # Windows read ahead by themselves.
         connections = 0 if windows else max(member.source.folder.concurrency for member in self._members)
         started = (
-            _Work(plan, self._jobs(plan, places, windows)) for plan, places in self._plans(batches, order, windows)
+            _Work(plan, self._jobs(plan, places, windows))
+            for plan, places in self._plans(batches, order, windows, as_episodes)
         )
         read = _ahead(started, reading, connections * _READS_PER_CONNECTION, lambda work: len(work.plan))
         try:
@@ -101,23 +104,29 @@ class Pipeline:
                     windows.cancel()
 
     def _plans(
-        self, batches: Iterable[Positions], order: Order, windows: Windows | None
+        self, batches: Iterable[Positions], order: Order, windows: Windows | None, as_episodes: bool
     ) -> Iterator[tuple[Plan, list]]:
-        remaining, wanted = iter(batches), _FIRST_PLAN
-        while True:
-            taken, count = [], 0
-            while count < wanted and (batch := next(remaining, None)) is not None:
-                taken.append(as_positions(batch))
-                count += len(batch)
-            if not taken:
-                return
-            positions = np.concatenate(taken)
-            plan = self.planner.plan(positions, *order.locate(positions))
-            places, first = windows.places(positions) if windows else [], 0
-            for own in taken:
+        groups = ((group, windows.places(np.concatenate(group)) if windows else []) for group in self._groups(batches))
+        if windows:  # they see one group further, and so fetch only windows that will be used
+            groups = (current for current, _ in itertools.pairwise(itertools.chain(groups, [([], [])])))
+        for group, places in groups:
+            positions, first = np.concatenate(group), 0
+            lots = np.repeat([own[0] for own in group], list(map(len, group))) if as_episodes else positions
+            plan = self.planner.plan(positions, *order.locate(positions), lots)
+            for own in group:
                 yield plan[first : first + len(own)], places[first : first + len(own)]
                 first += len(own)
-            wanted = min(4 * wanted, self._largest_plan)
+
+    def _groups(self, batches: Iterable[Positions]) -> Iterator[list[np.ndarray]]:
+        group, count, wanted = [], 0, _FIRST_PLAN
+        for batch in batches:
+            group.append(as_positions(batch))
+            count += len(batch)
+            if count >= wanted:
+                yield group
+                group, count, wanted = [], 0, min(4 * wanted, self._largest_plan)
+        if group:
+            yield group
 
     def _jobs(self, plan: Plan, places: list, windows: Windows | None) -> list[Job]:
         held = [windows.at(*place) for place in places] if windows else None
@@ -134,7 +143,7 @@ class Pipeline:
     def _load(
         self, positions: np.ndarray, members: np.ndarray, frames: np.ndarray, allocate: Allocate = np.empty
     ) -> tuple[Block, dict[int, Failure]]:
-        plan = self.planner.plan(positions, members, frames)
+        plan = self.planner.plan(positions, members, frames, positions)
         block, failures = self._empty_block(plan, allocate), {}
         for run, *arguments in self._calls(self._jobs(plan, [], None), block):
             failures.update(run(*arguments))

@@ -11,18 +11,17 @@ from oxe_loader.errors import ConfigError, DataError
 from oxe_loader.frames.member import Channel, OpenMember
 from oxe_loader.frames.settings import Size
 from oxe_loader.frames.views import View
-from oxe_loader.images import picture_size
-from oxe_loader.stream.job import decoded_depth
+from oxe_loader.stream.job import stored_size
 
 _FRAMES_TRIED = 64
-_JOB_PICTURES = 16
+_JOB_PICTURES = 48  # handing a job to a thread costs about as much as the Python of ten pictures
 _JOB_BYTES = 2**24
 
 
 class Sizes:
     def __init__(self, views: Sequence[View], members: Sequence[OpenMember]) -> None:
         self._views, self._names = views, [member.name for member in members]
-        self._sizes = [[view.size or _stored_size(view, member) for member in members] for view in views]
+        self._sizes = [[view.size or _first_size(view, member) for member in members] for view in views]
         self.differ = any(len(set(filter(None, sizes))) > 1 for sizes in self._sizes)
         pictures = sum(view.slots for view in views)
         pixels = sum(
@@ -50,7 +49,7 @@ def _most_pixels(view: View, sizes: Sequence[Size | None], members: Sequence[Ope
     return max([1, *stored, *(height * width for height, width in filter(None, sizes))])
 
 
-def _stored_size(view: View, member: OpenMember) -> Size | None:
+def _first_size(view: View, member: OpenMember) -> Size | None:
     """Declared shapes can be wrong or absent, so this goes by the first picture that can be read."""
     channels = view.channels(member)
     if not channels:
@@ -71,6 +70,4 @@ def _size_of(stored: np.ndarray, channel: Channel, member: OpenMember, view: Vie
     value = stored if channel.in_index else member.values.read(channel.key, [stored.tolist()])[0]
     if isinstance(value, DataError):
         raise value
-    if value is None:
-        return None
-    return picture_size(decoded_depth(value, channel) if view.group == "depth" else value)
+    return None if value is None else stored_size(value, channel, view)

@@ -67,16 +67,21 @@ class WindowReading:
 
 
 class Windows:
-    """Holds the current window of each member and lane, and from halfway through it the next one too."""
+    """Holds the current window of each member and lane, and from halfway through it the next, if that is coming."""
 
     def __init__(self, order: BlockedOrder, members: Sequence[OpenMember], planner: Planner) -> None:
         self._order, self._members, self._planner = order, members, planner
         self._held: dict[tuple[int, int], list[HeldWindow]] = {}
+        self._furthest: dict[tuple[int, int], int] = {}
 
     def places(self, positions: np.ndarray) -> list[tuple[int, int, int]]:
-        """Each position's member, lane and draw."""
+        """Each position's member, lane and draw. They are noted as coming."""
         members, draws = self._order.mixer.locate(positions)
-        return list(zip(members.tolist(), (positions % self._order.mixer.lanes).tolist(), draws.tolist(), strict=True))
+        places = list(
+            zip(members.tolist(), (positions % self._order.mixer.lanes).tolist(), draws.tolist(), strict=True)
+        )
+        self._furthest.update(((member, lane), draw) for member, lane, draw in places)
+        return places
 
     def at(self, member: int, lane: int, draw: int) -> HeldWindow:
         held = self._held.setdefault((member, lane), [])
@@ -85,7 +90,7 @@ class Windows:
         if not held:
             held.append(self._read(member, lane, draw))
         draws = held[0].draws
-        if len(held) == 1 and 2 * (draw - draws.start) >= len(draws):
+        if len(held) == 1 and 2 * (draw - draws.start) >= len(draws) and self._furthest[member, lane] >= draws.stop:
             held.append(self._read(member, lane, draws.stop))
         return held[0]
 

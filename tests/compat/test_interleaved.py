@@ -169,3 +169,12 @@ def test_max_action_drops_whole_episodes(root):
 def test_what_cannot_be_honoured_is_refused(root, options, cause):
     with pytest.raises(ValueError, match=cause):
         stream(dicts(root, [("toy", 1.0)])[0], **options)
+
+
+def test_a_dicts_own_statistics_are_used(root):
+    kwargs, weights = dicts(root, [("bridge_orig", 1.0), ("toy", 1.0)], "bounds")
+    kwargs[1]["dataset_statistics"] = {"action": {"min": [-9] * 7, "max": [9] * 7}}
+    _, statistics, _ = dataset_statistics(kwargs, True, weights)
+    assert (
+        statistics["toy"]["action"]["max"].tolist() == [9] * 7 and statistics["bridge_orig"]["action"]["max"].max() <= 1
+    )

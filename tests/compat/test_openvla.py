@@ -127,3 +127,8 @@ def test_aloha_has_both_wrists_in_order(shared):
     frame = next(iter(openvla_oft.RLDSDataset(shared / "data/rlds_synthetic", name, unchanged, (32, 48), chunk=3)))
     assert [key for key in frame["observation"] if "wrist" in key] == ["image_left_wrist", "image_right_wrist"]
     assert frame["action"].shape == (3, 14) and frame["absolute_action_mask"].all()
+
+
+def test_a_subset_is_weighed_by_its_own_size_and_the_length_is_truncated(root):
+    dataset = openvla.RLDSDataset(root, [{"name": "toy", "episodes": [0, 1]}, ("split", 0.3)], identity, (8, 8))
+    assert len(dataset) == 8 and dataset.sample_weights == pytest.approx(np.array([4, 4.8]) / 8.8)

@@ -113,3 +113,22 @@ def test_epoch_lengths_and_shares(root):
     assert (plain.count("toy"), plain.count("mute")) == (45, 11)
     assert len(FrameDataset(root, mix, shuffle=False, **options)) == 56
     assert len(FrameDataset(root, [("toy", 0.5)], **options)) == 30
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_split_by_episode_is_of_the_usable_episodes_and_never_leaks(root, seed):
+    train, val = frames(root, [member(split="train+train[:50%]", instruction="open")]).split_by_episode(0.25, seed)
+    assert len(episodes(val)) == 1 and sorted(episodes(train) + episodes(val)) == [0, 3, 6, 9]
+
+
+def test_the_success_filter_gives_the_numbers_of_filtered_files(root):
+    dataset = frames(root, [member(spec={"success": "episode_metadata/score"}, successful_only=True)])
+    assert episodes(dataset) == [1, 3, 5, 7, 9] and dataset.skipped == {"toy": {"failed episodes": 5}}
+    figures = dataset.statistics["toy"]
+    assert (figures["num_trajectories"], figures["num_transitions"], figures["action"]["min"][0]) == (6, 17, 1)
+
+
+def test_an_episode_number_beyond_the_data_is_named(root):
+    assert episodes(frames(root, [member(episodes=["8-999"])])) == [8, 9]
+    with pytest.raises(ConfigError, match="episode 400"):
+        frames(root, [member(episodes=[0, 400])])

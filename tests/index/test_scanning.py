@@ -180,3 +180,24 @@ def test_shards_with_one_size_and_one_stamp_are_told_apart(tmp_path, monkeypatch
     expected, stat = stream(tmp_path, tmp_path / "fresh"), LocalFolder.stat
     monkeypatch.setattr(LocalFolder, "stat", lambda *a: [found and found._replace(stamp="0") for found in stat(*a)])
     assert stream(tmp_path, tmp_path / "cache") == expected
+
+
+def test_a_shard_overwritten_with_its_time_kept_is_seen(tmp_path):
+    (shard,) = write_toy(tmp_path / "a", "toy", lengths=(3,)).glob("*tfrecord*")
+    (other,) = write_toy(tmp_path / "b", "toy", lengths=(3,), seed=1).glob("*tfrecord*")
+    before, times = stream(tmp_path / "a", tmp_path / "cache"), shard.stat()
+    shard.write_bytes(other.read_bytes())
+    os.utime(shard, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert shard.stat().st_size == times.st_size and stream(tmp_path / "a", tmp_path / "cache")[1] != before[1]
+
+
+def test_what_a_read_only_cache_lacks_is_built_in_the_users_own(tmp_path, monkeypatch, scans):
+    write_toy(tmp_path / "data", "toy")
+    stream(tmp_path / "data", tmp_path / "cache")
+    published = files_below(tmp_path / "cache")
+    monkeypatch.setattr(
+        os, "access", lambda path, mode: tmp_path / "cache" not in path.parents
+    )  # root may write anywhere
+    monkeypatch.setattr("platformdirs.user_cache_dir", lambda _: tmp_path / "own")
+    assert Engine(tmp_path / "data", "toy", Settings(cache_dir=tmp_path / "cache", split="train[:2]")).frames == [13]
+    assert len(scans) == 3 and files_below(tmp_path / "cache") == published and files_below(tmp_path / "own")

@@ -153,4 +153,10 @@ def test_the_order_that_a_seed_gives_is_frozen():
     shuffled = ShuffledOrder([1000, 70, 5], schedule([3, 2, 1], 1075), 7).locate(positions)
     blocked = BlockedOrder([starts([9] * 100), starts([7] * 9)], schedule([3, 1], 963, 2), 7, 300).locate(positions)
     assert np.array(shuffled).tolist() == [[0, 1, 1, 1, 1, 1], [137, 16, 24, 57, 14, 23]]
-    assert np.array(blocked).tolist() == [[0, 0, 1, 0, 0, 0], [104, 173, 14, 820, 691, 834]]
+    assert np.array(blocked).tolist() == [[0, 0, 0, 1, 1, 1], [104, 173, 729, 49, 3, 5]]
+
+
+def test_lanes_do_not_bring_a_rare_member_all_at_once():
+    members, _ = Mixer(schedule([600, 399, 1], 10**7, 64), 0).locate(np.arange(2048 * 100))
+    counts = (members == 2).reshape(100, 2048).sum(axis=1)
+    assert abs(counts.mean() - 2.048) < 0.05 and counts.max() <= 6

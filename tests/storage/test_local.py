@@ -44,7 +44,7 @@ def test_bad_options(options):
         Storage(**options)
 
 
-def test_the_stamp_survives_a_rename_but_not_a_rewrite(tmp_path):
+def test_the_stamp_survives_a_move_of_the_folder_but_not_a_rewrite(tmp_path):
     (tmp_path / "a").mkdir()
     (tmp_path / "a/file").write_bytes(b"old")
     before = open_folder(tmp_path / "a").stat(["file"])

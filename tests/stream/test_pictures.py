@@ -184,7 +184,7 @@ def test_block_order_reads_whole_episodes_once(tmp_path, monkeypatch):
         LocalFolder, "start_reading", lambda self, ranges, **o: asked.extend(ranges) or start(self, ranges, **o)
     )
     assert len(set(keys(dataset))) == 240
-    assert len(asked) == 12 + 4  # and the next pass's first window
+    assert len(asked) == 12
     assert len({name for name, _, _ in asked[:12]}) == 12
 
 
@@ -196,3 +196,22 @@ def test_a_buffer_is_used_again_only_when_nothing_refers_to_it():
     assert pool((4, 5), np.uint8).ctypes.data != address
     del kept
     assert pool((4, 5), np.uint8).ctypes.data == address
+
+
+def test_depth_swaps_with_its_camera_and_a_whole_episode_has_one_draw(root):
+    depth = {"primary": "observation/depth", "wrist": "observation/raw_depth"}
+    mix = [member(spec=TWO | {"swapped_cameras": ["primary", "wrist"], "depth": depth})]
+    dataset = frames(root, mix, shuffle=True, images=ImageOptions(depth=["primary"]))
+    pairs = {(identify(one["images"]["primary"][0])[0], bool(one["depth"]["primary"].max() < 100)) for one in dataset}
+    assert pairs == {(0, False), (1, True)}
+    for episode in dataset.episodes():
+        assert len({identify(window[0])[0] for window in episode["images"]["primary"]}) == 1
+
+
+def test_pictures_of_several_sizes_ask_for_an_image_size_rather_than_be_replaced(tmp_path):
+    write_toy(
+        tmp_path, "toy", extra=lambda e, n: {"observation/image": [encode(toy_image(0, e, 0, (32 + e % 2, 48)))] * n}
+    )
+    with pytest.raises(ConfigError, match=r"several sizes.*image_size"):
+        list(frames(tmp_path, on_error="replace"))
+    assert len(list(frames(tmp_path, image_size=8))) == 26
