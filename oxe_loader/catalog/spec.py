@@ -18,7 +18,10 @@ class Episode(Protocol):
 
     schema: Schema
     length: int
-    metadata: Mapping[str, np.ndarray | bytes]  # the small episode-level features
+
+    @property
+    def metadata(self) -> Mapping[str, np.ndarray | bytes]:
+        """The small episode-level features."""
 
     def __getitem__(self, key: str) -> np.ndarray:
         """A step feature other than a picture, by its flat key."""

@@ -80,8 +80,8 @@ def _augmentation(kwargs: Mapping[str, Any]) -> Augmentation:
     if crop is not None and not isinstance(crop, Mapping):
         crop = dict(zip(("scale", "ratio"), crop, strict=False))
     return Augmentation(
-        crop_scale=crop and crop.get("scale"),
-        crop_ratio=crop and crop.get("ratio"),
+        crop_scale=crop.get("scale") if crop else None,
+        crop_ratio=crop.get("ratio") if crop else None,
         brightness=_values(brightness, "max_delta"),
         contrast=_values(contrast, "lower", "upper"),
         saturation=_values(saturation, "lower", "upper"),

@@ -41,7 +41,7 @@ class EntryWriter:
 
     def append(self, name: str, rows: np.ndarray) -> None:
         if name not in self._spools:
-            self._spools[name] = tempfile.SpooledTemporaryFile(_CHUNK_BYTES, dir=self._scratch)  # noqa: SIM115
+            self._spools[name] = tempfile.SpooledTemporaryFile(_CHUNK_BYTES, dir=str(self._scratch))  # noqa: SIM115
             self._layouts[name] = rows.dtype, [0, *rows.shape[1:]]
         dtype, shape = self._layouts[name]
         assert list(rows.shape[1:]) == shape[1:], f"{name} changes its shape"
