@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,17 +37,18 @@ class Footage:
     decoded: int = 0
 
 
-def examine(episode: RawEpisode) -> dict[str, Footage]:
-    """Safe on any thread."""
-    return {
-        key: _examine(episode, key, feature) for key, feature in episode.schema.steps.items() if not feature.is_column
-    }
+def examine(episode: RawEpisode, stopped: threading.Event) -> dict[str, Footage]:
+    """Safe on any thread. Once `stopped` is set it gives up, so that Ctrl-C need not wait for a long episode."""
+    large = {key: feature for key, feature in episode.schema.steps.items() if not feature.is_column}
+    return {key: _examine(episode, key, feature, stopped) for key, feature in large.items()}
 
 
-def _examine(episode: RawEpisode, key: str, feature: Feature) -> Footage:
+def _examine(episode: RawEpisode, key: str, feature: Feature, stopped: threading.Event) -> Footage:
     footage = Footage(np.zeros(episode.length, bool), np.zeros(episode.length, bool))
     previous = None
     for step, stored in enumerate(_values(episode, key, feature)):
+        if stopped.is_set():
+            raise CancelledError
         picture = None
         try:
             picture = _decoded(stored, feature)

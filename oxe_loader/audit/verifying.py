@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -138,16 +139,17 @@ def _check_actions(
 def _examined(index: DatasetIndex) -> Iterator[tuple[RawEpisode, dict[str, Footage]]]:
     """In file order, with a bounded number of episodes under way."""
     threads = min(_MOST_THREADS, max(cpus_per_rank(), _REMOTE_THREADS if index.source.folder.concurrency else 1))
-    pool = ThreadPoolExecutor(threads, "oxe-verify")
+    pool, stopped = ThreadPoolExecutor(threads, "oxe-verify"), threading.Event()
     waiting: deque[tuple[RawEpisode, Future[dict[str, Footage]]]] = deque()
     try:
         for episode in raw_episodes(index):
-            waiting.append((episode, pool.submit(examine, episode)))
+            waiting.append((episode, pool.submit(examine, episode, stopped)))
             if len(waiting) > 3 * threads:
                 first, future = waiting.popleft()
                 yield first, future.result()
         yield from ((episode, future.result()) for episode, future in waiting)
     finally:
+        stopped.set()
         pool.shutdown(cancel_futures=True)
 
 
