@@ -18,6 +18,7 @@ from benchmarks.workloads import LABELS, WORKLOADS
 from oxe_loader.cpus import available_cpus
 
 VERSION = 1
+IDLE = 0.25  # the most load, just before a workload, that goes unremarked
 COLUMNS = ("Loader", "Samples/s", "Range", "CPU ms/sample", "First sample, cold", "First sample, warm", "Peak MB")
 
 
@@ -56,7 +57,7 @@ def circumstances() -> dict[str, Any]:
         "cores": available_cpus(),
         "memory_gb": round(psutil.virtual_memory().total / 1e9),
         "python": platform.python_version(),
-        "busy_before": psutil.cpu_percent(0.2) / 100,  # others' load, which would spoil the figures
+        "busy_before": psutil.cpu_percent(0.2) / 100,
     }
 
 
@@ -69,6 +70,8 @@ def _section(name: str, workload: Mapping[str, Any]) -> str:
     lines = [f"## {WORKLOADS[name].title}", ""]
     if workload["quick"]:
         lines += ["**A quick run on tiny data: these figures say nothing about speed.**", ""]
+    elif run["busy_before"] > IDLE:
+        lines += [f"**The machine was {run['busy_before']:.0%} busy with other work, which spoils the figures.**", ""]
     lines.append(f"{run['cpu']}, {run['cores']} cores, {run['memory_gb']} GB; commit {run['commit']}, {run['date']}.")
     lines += [_corpus_line(facts) for facts in workload["corpora"]]
     if rows := [_result_row(key, result) for key, result in results.items() if "samples_per_s" in result]:
