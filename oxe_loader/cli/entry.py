@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -35,6 +37,9 @@ exit codes:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None and sys.argv[1:2] == ["list"]:  # a short life of imports, a third of it spent collecting garbage
+        gc.disable()
+        atexit.register(gc.freeze)
     try:
         code = _run(argv)
         sys.stdout.flush()
