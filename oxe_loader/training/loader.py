@@ -274,7 +274,8 @@ class _Batches(Iterator[Any]):
         except BaseException:
             # Whoever goes on, with this iterator or a new one, gets fresh workers and the batch that failed.
             self._source = loader._workers = None
-            loader._upcoming = loader._consumed
+            if self._taken and not loader._epoch_set:
+                loader._upcoming = loader._consumed
             raise
         self._count(fed)
         loader._waited += time.perf_counter() - began

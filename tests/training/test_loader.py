@@ -1,8 +1,11 @@
-import gc
 import multiprocessing
 import os
 import pickle
 import signal
+import sys
+import threading
+import time
+import traceback
 
 import numpy as np
 import psutil
@@ -10,7 +13,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader
 
 from oxe_loader import ConfigError, DataError, ImageOptions, WorkerError, make_dataloader
 from oxe_loader.training.batching import Cuts, Layout
@@ -192,27 +195,33 @@ def test_replaced_samples_are_reported(damaged, workers):
 
 
 def test_a_killed_worker_is_an_error_and_the_run_can_go_on(root, tmp_path):
-    dataset, trigger = toy(root), tmp_path / "kill"
+    dataset, victim, seen = toy(root), tmp_path / "victim", []
+    thread = threading.get_ident()
     truth = batches(make_dataloader(dataset, 2))
 
     def collate(items):
         batch = dataset.collate(items)
-        if marks_of(batch) == truth[9] and get_worker_info() and trigger.exists():
-            trigger.unlink()
-            os.kill(os.getpid(), signal.SIGKILL)
+        if marks_of(batch) == truth[9] and not victim.is_symlink():
+            victim.symlink_to(str(os.getpid()))
+            time.sleep(300)
         return batch
 
-    trigger.touch()
-    loader, seen = make_dataloader(dataset, 2, 2, collate_fn=collate), []
-    # torch raises from a signal handler, so the error may also strike between two batches.
-    with pytest.raises(RuntimeError, match="DataLoader worker") as caught:
+    def kill_while_the_loop_waits():
+        """torch raises from a signal handler, so between two batches the error would strike this test instead."""
+        while not (len(seen) == 9 and victim.is_symlink() and waiting()):
+            time.sleep(0.01)
+        os.kill(int(os.readlink(victim)), signal.SIGKILL)
+
+    def waiting():
+        return any(
+            frame.f_code.co_name == "_get_data" for frame, _ in traceback.walk_stack(sys._current_frames()[thread])
+        )
+
+    loader = make_dataloader(dataset, 2, 2, collate_fn=collate)
+    threading.Thread(target=kill_while_the_loop_waits, daemon=True).start()
+    with pytest.raises(WorkerError, match=r"DataLoader worker.*lack of memory"):
         seen.extend(loader)
-    assert isinstance(caught.value, WorkerError) or "killed" in str(caught.value)
-    del caught
-    gc.collect()
-    done = loader.report()["batches"]
-    assert batches(seen) == truth[: len(seen)]
-    assert batches(loader) == truth[done:]
+    assert batches(seen) + batches(loader) == truth
 
 
 def test_one_pass_at_a_time(root):
