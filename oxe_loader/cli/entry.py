@@ -37,7 +37,7 @@ exit codes:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if argv is None and sys.argv[1:2] == ["list"]:  # a short life of imports, a third of it spent collecting garbage
+    if argv is None and sys.argv[1:2] == ["list"]:  # it is nearly all imports, which leave no garbage to collect
         gc.disable()
         atexit.register(gc.freeze)
     try:
