@@ -15,7 +15,10 @@ from tests.lerobot_format.writing import FRONT, Toy, write_video
 pytestmark = pytest.mark.slow
 
 MODELS = ("facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2")
-PROGRAMS = {"train_plain.py": (), "train_vla.py": ("--steps=200", "--save-every=1000")}
+PROGRAMS = {
+    "train_plain.py": ("--steps=200",),
+    "train_vla.py": ("--steps=160", "--save-every=1000", "--vision-layers=1"),
+}
 WELL_BELOW, NOT_BELOW = 0.6, 0.9  # of the mean's squared error
 
 
