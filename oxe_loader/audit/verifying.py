@@ -55,14 +55,21 @@ class Verdict:
 
     @property
     def split_in_use(self) -> str:
-        """The stored split that the member's `exclude` counts in."""
+        """The stored split that the member's plain `exclude` list counts in."""
         named = (self.member.split or "train").partition("[")[0].partition("+")[0].strip()
         return named if named in self.splits else next(iter(self.splits), named)
 
-    def exclude_list(self, strict: bool = False) -> list[tuple[int, int]]:
-        """What the member's `exclude` should become."""
-        own = [run for split, runs in self.exclusions(strict).items() if self.reads(split) for run in runs]
-        return merged([*self.member.subset.exclude, *own])
+    def excluded(self, split: str) -> list[tuple[int, int]]:
+        """What the member excludes from a split already."""
+        subset = self.member.subset
+        return merged([*subset.exclude_by_split.get(split, ()), *(subset.exclude if self.reads(split) else ())])
+
+    def exclude_lists(self, strict: bool = False) -> dict[str, list[tuple[int, int]]]:
+        """What the member's `exclude` should become, by split."""
+        found = self.exclusions(strict)
+        return {
+            split: runs for split in self.splits if (runs := merged([*self.excluded(split), *found.get(split, ())]))
+        }
 
     def reads(self, split: str) -> bool:
         pieces = (self.member.split or self.split_in_use).split("+")
@@ -160,15 +167,13 @@ def _damage(kind: str, damage: Damage) -> Finding:
 
 def _excusing(finding: Finding, verdict: Verdict) -> Iterator[Finding]:
     """Damage that the mixture leaves out already is no error, and what it leaves out needs no other warning."""
-    member, subset = verdict.member, verdict.member.subset
+    subset, excluded = verdict.member.subset, {split: verdict.excluded(split) for split in verdict.splits}
 
     def is_left_out(place: Place) -> bool:
         if finding.kind == "missing_file" and subset.downloaded_only:
             return True
-        if not verdict.reads(place.split):
-            return member.split is not None and finding.level == "error"
-        inside = [any(a <= place.episode < b for a, b in ranges or ()) for ranges in (subset.exclude, subset.episodes)]
-        return inside[0] or (subset.episodes is not None and not inside[1])
+        inside = [any(a <= place.episode < b for a, b in own or ()) for own in (excluded[place.split], subset.episodes)]
+        return inside[0] or (verdict.reads(place.split) and subset.episodes is not None and not inside[1])
 
     places: dict[bool, list[Place]] = {False: [], True: []}
     for place in finding.places:

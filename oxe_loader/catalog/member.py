@@ -14,7 +14,8 @@ class Subset:
     """The part of a split to use. Episodes are ordinals in the stored split, and frames are raw steps."""
 
     episodes: Ranges | None = None
-    exclude: Ranges = ()
+    exclude: Ranges = ()  # of whichever split is read
+    exclude_by_split: Mapping[str, Ranges] = field(default_factory=dict)
     instruction: tuple[str, ...] = ()  # keep episodes whose instruction contains one of these, in any letter case
     metadata: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # episode feature to its allowed values
     frames: Mapping[int, Ranges] = field(default_factory=dict)  # for the episodes named, the only frames to keep

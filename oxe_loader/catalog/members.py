@@ -102,9 +102,13 @@ def _subset(fields: dict[str, Value]) -> Subset:
         metadata[key.text()] = tuple(item.scalar() for item in allowed.items())
         if not metadata[key.text()]:
             raise allowed.refusal("a value, or a list of values")
+    by_split = field("exclude").is_mapping
     return Subset(
         episodes=episodes,
-        exclude=_ranges(field("exclude")),
+        exclude=() if by_split else _ranges(field("exclude")),
+        exclude_by_split={split.text(): _ranges(listed) for split, listed in field("exclude").pairs()}
+        if by_split
+        else {},
         instruction=tuple(item.text() for item in field("instruction").items()),
         metadata=metadata,
         frames=_frames(field("frames")),

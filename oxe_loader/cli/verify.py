@@ -62,22 +62,21 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _entry(verdict: Verdict, strict: bool) -> dict[str, Any] | None:
-    """The keys that the member needs in a mixture file. Naming its split leaves out the damage of the others."""
+    """The keys that the member needs in a mixture file."""
     from oxe_loader.audit.findings import listed_runs
 
-    member, exclude = verdict.member, verdict.exclude_list(strict)
-    elsewhere = any(not verdict.reads(split) for split in verdict.exclusions())
-    if not elsewhere and exclude == list(member.subset.exclude):
+    member, runs = verdict.member, verdict.exclude_lists(strict)
+    if all(own == verdict.excluded(split) for split, own in runs.items()):
         return None
-    named = elsewhere or member.split or verdict.split_in_use != "train"
+    lists = {split: listed_runs(own) for split, own in runs.items()}
     entry = {
         "name": member.name,
         "weight": None if member.weight == 1 else member.weight,
         "version": member.version,
         "path": member.path,
         "spec": os.path.abspath(member.spec) if isinstance(member.spec, str) else None,
-        "split": (member.split or verdict.split_in_use) if named else None,
-        "exclude": listed_runs(exclude),
+        "split": member.split or (None if verdict.split_in_use == "train" else verdict.split_in_use),
+        "exclude": lists if len(verdict.splits) > 1 else lists[verdict.split_in_use],
     }
     return {key: value for key, value in entry.items() if value}
 

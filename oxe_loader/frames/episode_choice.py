@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from oxe_loader.catalog.member import Member, Ranges, Subset
-from oxe_loader.checks import nearest
+from oxe_loader.checks import nearest, one_of
 from oxe_loader.errors import ConfigError, DataError
 from oxe_loader.frames.settings import Settings
 from oxe_loader.index.dataset import Damage, DatasetIndex, describe_numbers
@@ -47,12 +48,21 @@ def listed(subset: Subset, ordinals: np.ndarray) -> np.ndarray:
     return kept if subset.episodes is None else kept & within(ordinals, subset.episodes)
 
 
+def excluded_by_split(subset: Subset, index: DatasetIndex, episodes: np.ndarray) -> np.ndarray:
+    """`episodes` are numbers through all splits."""
+    excluded = np.zeros(len(episodes), bool)
+    for split, ranges in subset.exclude_by_split.items():
+        span = index.splits[one_of(f"A split under `exclude` for {index.source.folder.url}", split, index.splits)]
+        excluded |= within(episodes - span.start, ranges) & (episodes < span.stop)
+    return excluded
+
+
 def check_listed(subset: Subset, index: DatasetIndex) -> None:
     """A range may run past the end, but one that begins there was written for other data."""
     most = max(map(len, index.splits.values()))
-    named = {
+    named: dict[str, Iterable[tuple[int, int]]] = {
         "episodes": subset.episodes or (),
-        "exclude": subset.exclude,
+        "exclude": itertools.chain(subset.exclude, *subset.exclude_by_split.values()),
         "frames": [(n, n + 1) for n in subset.frames],
     }
     for key, ranges in named.items():
@@ -133,9 +143,9 @@ class DamagePolicy:
             return True
         expression = self._member.split or self._settings.split
         in_use = {piece.partition("[")[0].strip() for piece in expression.split("+")} & {damage.split, "all"}
-        if self._member.split and not in_use:  # the one way for a mixture file to leave out another split's episodes
-            return True
-        return bool(in_use and damage.episodes) and not listed(subset, np.array(damage.episodes)).any()
+        episodes = np.array(damage.episodes)
+        unwanted = within(episodes, subset.exclude_by_split.get(damage.split, ()))
+        return bool(damage.episodes) and bool((unwanted | (~listed(subset, episodes) if in_use else False)).all())
 
 
 def _count(found: Iterable[Damage]) -> int:

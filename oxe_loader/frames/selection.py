@@ -15,7 +15,14 @@ from crc32c import crc32c
 
 from oxe_loader.catalog.member import Subset
 from oxe_loader.frames.actions import ActionLayout
-from oxe_loader.frames.episode_choice import check_listed, episodes_of_split, listed, matches_metadata, within
+from oxe_loader.frames.episode_choice import (
+    check_listed,
+    episodes_of_split,
+    excluded_by_split,
+    listed,
+    matches_metadata,
+    within,
+)
 from oxe_loader.frames.normalization import Normalizer
 from oxe_loader.frames.settings import Holdout, Settings
 from oxe_loader.index.dataset import DatasetIndex
@@ -130,7 +137,9 @@ class _Chooser:
         if filters.needs_state:
             unsound = [self._index.splits[d.split].start + d.episodes[0] for d in self._table.proprio_damage]
             tests["empty or damaged episodes"] &= ~np.isin(episodes, unsound)
-        tests["episodes outside the subset"] = listed(subset, ordinals)
+        tests["episodes outside the subset"] = listed(subset, ordinals) & ~excluded_by_split(
+            subset, self._index, episodes
+        )
         if len(episodes):
             tests["episodes outside the subset"] &= matches_metadata(self._index, subset.metadata, episodes)
         if filters.skip_unlabeled:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from oxe_loader.errors import DataError
 from oxe_loader.sources.protocol import Source
 from oxe_loader.sources.rlds.naming import FEATURES_FILE, INFO_FILE
-from oxe_loader.sources.rlds.source import RldsSource
 from oxe_loader.storage.folder import Folder, Listing
 
 LEROBOT_INFO_FILE = "meta/info.json"
@@ -19,6 +18,8 @@ def open_source(folder: Folder) -> Source | None:
 
         return LeRobotSource(folder)
     if rlds:
+        from oxe_loader.sources.rlds.source import RldsSource  # listing a root does without it
+
         return RldsSource(folder)
     if lacking := lacking_metadata(folder, folder.listing()):
         fix = "Finish the download, build or conversion, or copy this file from where the data came from."

@@ -209,7 +209,7 @@ def test_the_list_keeps_what_was_excluded_before(tmp_path):
     shard(write(tmp_path), 1).unlink()
     (tmp_path / "old.yaml").write_text("datasets: [{name: toy, weight: 2, exclude: [4]}]")
     result = run("verify", tmp_path, tmp_path / "old.yaml")
-    assert 'weight: 2.0\n    exclude: ["2-4"]' in result.out
+    assert 'weight: 2.0\n    exclude: {"train": ["2-4"]}' in result.out
     assert episodes_loaded(tmp_path, paste(result, tmp_path / "new.yaml")) == [0, 1, 5]
 
 

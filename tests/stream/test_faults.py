@@ -138,3 +138,17 @@ def test_an_abandoned_iterator_leaves_no_thread(tmp_path):
     for thread in started:
         thread.join(60)
     assert started and not any(thread.is_alive() for thread in started)
+
+
+def test_exclusions_by_split_serve_training_and_validation_alike(tmp_path):
+    splits = {"train": (2, 2, 2), "val": (2, 2, 2)}
+    write_toy(
+        tmp_path, "toy", splits=splits, extra=lambda e, n: {"action": np.full((n, 7), np.nan if e in (1, 5) else 0.5)}
+    )
+    mix = [member(exclude={"train": [1], "val": [2]})]
+    assert {episode for episode, _ in keys(frames(tmp_path, mix))} == {0, 2}
+    assert {episode for episode, _ in keys(frames(tmp_path, mix, split="val"))} == {0, 1}
+    with pytest.raises(DataError, match="episode 2 of split 'val'"):
+        frames(tmp_path, [member(exclude=[1], split="train")])
+    with pytest.raises(ConfigError, match="Did you mean 'val'"):
+        frames(tmp_path, [member(exclude={"train": [1], "val": [2], "vall": [0]})])
