@@ -58,14 +58,14 @@ class SpatialVLACall:
         return {**item, **{key: output[key] for key in _AS_RETURNED if key in output}, "actions": actions}
 
     def _check_truncation(self, item: dict[str, Any], arguments: dict[str, Any]) -> None:
-        kept = _targets(item["labels"])
+        kept, limit, text = _targets(item["labels"]), self._max_length, arguments["text"]
         if kept and self._truncation.given:
             return
         labels = self._processor(**{**arguments, "truncation": False, "max_length": None})["labels"][0]
         if kept < _targets(labels):
-            report_truncation(
-                self._truncation, kept, _targets(labels), len(labels), self._max_length, arguments["text"]
-            )
+            report_truncation(self._truncation, kept, _targets(labels), len(labels), limit, text)
+        elif cut := len(labels) - len(item["labels"]):  # tokenizers cut the longer of prompt and suffix first
+            self._truncation.warn("max_length=%d truncates %d tokens of the prompt for %a. Raise it.", limit, cut, text)
 
 
 def takes_suffix_actions(processor: Any) -> bool:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import multiprocessing
+import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from typing import Any, NamedTuple
@@ -106,7 +109,10 @@ class _Work(IterableDataset):
         self._outbox: Outbox | None = None
 
     def __iter__(self) -> Iterator[Fed | LoaderError]:
-        outbox = self._outbox = self._outbox or Outbox(self._address)
+        if self._outbox is None:
+            self._outbox = Outbox(self._address)
+            threading.Thread(target=_exit_with_parent, name="oxe-watch", daemon=True).start()
+        outbox = self._outbox
         fields = self._requests.read()
         request = Request(
             Cursor.from_json(fields["start"]), Layout(**fields["layout"]), fields["rank"], fields["first"]
@@ -116,6 +122,15 @@ class _Work(IterableDataset):
                 yield Fed(outbox.pack(fed.batch), fed.replaced)
         except LoaderError as error:
             yield error  # raising would bury its message in torch's copy of the traceback
+
+
+def _exit_with_parent() -> None:
+    """torch's worker notices a killed parent too, but then waits for ever to flush batches that nobody reads."""
+    parent, started_by = multiprocessing.parent_process(), os.getppid()
+    assert parent is not None
+    while parent.is_alive() and os.getppid() == started_by:  # a forked sibling can keep `is_alive` true
+        parent.join(1)
+    os._exit(1)
 
 
 def _unchanged(value: Any) -> Any:

@@ -105,7 +105,7 @@ class StreamLoader(DataLoader):
         self._waited = 0.0
         self._placed = False  # by a batch, a state or `set_epoch`
         self._trainer_epoch = _EpochNote()
-        self.sampler.set_epoch = self._trainer_epoch.take  # type: ignore[union-attr]
+        self.sampler.set_epoch = self._trainer_epoch.take  # type: ignore[attr-defined]
         dataset._loaders.add(self)
 
     def __getstate__(self) -> dict[str, Any]:

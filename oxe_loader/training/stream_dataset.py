@@ -216,8 +216,8 @@ class StreamDataset(IterableDataset):
     def _worker_layout(self) -> dict[str, int | None]:
         worker = get_worker_info()
         return {
-            "worker": worker and worker.id,
-            "workers": worker and worker.num_workers,
+            "worker": worker.id if worker else None,
+            "workers": worker.num_workers if worker else None,
             "world_size": self._own_rank()[1],
         }
 

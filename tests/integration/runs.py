@@ -186,6 +186,8 @@ def collate_raw(samples):
 
 
 def main(stage, root, out):
+    # On several CPU ranks transformers 4.47 loads its optimiser onto "cpu:0", a name that torch does not restore.
+    torch.serialization.register_package(0, lambda _: None, lambda storage, tag: storage if tag == "cpu:0" else None)
     runs = Runs(root, out)
     dataset = runs.dataset()  # before there is a process group
     dist.init_process_group("gloo")

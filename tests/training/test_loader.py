@@ -1,3 +1,4 @@
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -222,6 +223,33 @@ def test_a_killed_worker_is_an_error_and_the_run_can_go_on(root, tmp_path):
     with pytest.raises(WorkerError, match=r"DataLoader worker.*lack of memory"):
         seen.extend(loader)
     assert batches(seen) + batches(loader) == truth
+
+
+def test_workers_do_not_outlive_a_killed_run(root, tmp_path):
+    def run():
+        loader = make_dataloader(toy(root), 2, 2, collate_fn=lambda _: (os.getpid(), bytes(2**17)))  # fills the pipe
+        stream = iter(loader)
+        (tmp_path / "workers").write_text(" ".join(str(next(stream)[0]) for _ in range(2)))
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def living():
+        found = []
+        for pid in map(int, (tmp_path / "workers").read_text().split()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [pid] * (psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+        return found
+
+    rank = multiprocessing.get_context("fork").Process(target=run)
+    rank.start()
+    rank.join()
+    deadline = time.monotonic() + 60
+    while living() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    left = living()
+    for pid in left:
+        os.kill(pid, signal.SIGKILL)
+    assert not left
 
 
 def test_one_pass_at_a_time(root):

@@ -223,6 +223,14 @@ def test_truncated_action_tokens_are_reported(root, caplog):
         list(drop_in(root, "a", vla_processor=Processor(), max_length=9))
 
 
+def test_a_truncated_prompt_is_reported(root, caplog):
+    def processor(text, max_length, **arguments):
+        return Processor()(text=text[: max_length and max_length - 4], max_length=None, **arguments)
+
+    list(drop_in(root, "a", vla_processor=processor, max_length=11))
+    assert caplog.text.count("max_length=11 truncates 2 tokens of the prompt") == 1
+
+
 @pytest.mark.parametrize("missing, message", [("pixel_values", "multimodal processor"), ("labels", "no labels")])
 def test_an_output_without_pictures_or_labels_is_refused(root, missing, message):
     def processor(**arguments):
