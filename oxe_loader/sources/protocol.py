@@ -116,7 +116,7 @@ class Piece(NamedTuple):
 
 
 class Source(Protocol):
-    """A dataset in one format. Making one reads only small metadata. It pickles, and is safe across threads and fork."""
+    """A dataset in one format. Making one reads only metadata. It pickles, and is safe across threads and fork."""
 
     format: str  # "rlds" or "lerobot"
     folder: Folder
