@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -13,7 +14,7 @@ import torch
 from PIL import Image
 
 from oxe_loader.checks import one_of, whole_number
-from oxe_loader.compat.frames import fork_statistics
+from oxe_loader.compat.frames import fork_statistics, frame_dicts
 from oxe_loader.errors import ConfigError
 from oxe_loader.frames.member import OpenMember
 from oxe_loader.frames.opening import Root
@@ -25,9 +26,11 @@ from oxe_loader.limits import MAX_WINDOW
 from oxe_loader.processing.calls import spatialvla_call
 from oxe_loader.processing.spatialvla import SpatialVLACall
 from oxe_loader.storage import Storage
+from oxe_loader.stream.block import Block
 from oxe_loader.stream.engine import Engine
 from oxe_loader.training.frame_dataset import TensorStream
 from oxe_loader.training.ranks import Ranks
+from oxe_loader.training.stream_dataset import Passes
 
 _DATA_ARGUMENTS = (
     "shuffle_buffer_size",
@@ -86,7 +89,8 @@ class OpenXIterableDataset(TensorStream):
         process_group: Any = None,
     ) -> None:
         self.data_root_dir, self.data_mix, self.image_size = data_root_dir, data_mix, image_size
-        self.max_length = whole_number("max_length", max_length, 1)
+        self._processor = None
+        self.max_length = max_length
         self.is_train, self.use_raw_dataloader = is_train, use_raw_dataloader
         self.vla_processor = vla_processor
         fixed_length = whole_number("fix_raw_length", fix_raw_length or 0)
@@ -110,7 +114,8 @@ class OpenXIterableDataset(TensorStream):
         )
         rank, world_size = Ranks(rank, world_size, process_group).given or (None, None)
         engine = Engine(data_root_dir, data_mix, self.rlds_config)
-        super().__init__(engine, passes="advance", rank=rank, world_size=world_size, threads=threads)
+        passes: Passes = "advance" if engine.settings.shuffle else "repeat"
+        super().__init__(engine, passes=passes, rank=rank, world_size=world_size, threads=threads)
 
         self.dataset_num = len(engine.members)
         self.sample_weights = np.array(engine.shares, np.float64)
@@ -138,6 +143,15 @@ class OpenXIterableDataset(TensorStream):
         return plain(self.ds_stats)
 
     @property
+    def max_length(self) -> int:
+        return self._max_length
+
+    @max_length.setter
+    def max_length(self, max_length: int) -> None:
+        self._max_length = whole_number("max_length", max_length, 1)
+        self.vla_processor = self._processor
+
+    @property
     def vla_processor(self) -> Any:
         return self._processor
 
@@ -154,6 +168,14 @@ class OpenXIterableDataset(TensorStream):
         actions = torch.from_numpy(np.array(frame["action"], np.float32))
         call = SpatialVLACall(self.vla_processor, self.max_length)
         return call.process(frame["task"]["language_instruction"], pictures, actions)
+
+    def _items(self, block: Block) -> Iterable[Any]:
+        if self._call is None or type(self).multi_modal_get_item is OpenXIterableDataset.multi_modal_get_item:
+            return super()._items(block)
+        # A subclass has put its own step in, as SpatialVLA's forks do.
+        block = dataclasses.replace(block, pictures=[np.moveaxis(pictures, 2, 4) for pictures in block.pictures])
+        frames = frame_dicts(block, self.engine.members, list(self.ds_stats), traj_index=True)
+        return map(self.multi_modal_get_item, frames)
 
     @property
     def _split_outside(self) -> bool:

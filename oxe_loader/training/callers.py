@@ -55,6 +55,10 @@ def skipping_batches() -> bool:
     return any(vars(wrapper).get("skip_batches") for wrapper in _accelerate_objects())
 
 
+def called_by_torchdata() -> bool:
+    return any(_module(frame).startswith("torchdata.") for frame in _frames())
+
+
 def _accelerate_objects() -> Iterator[Any]:
     for frame in _frames():
         if _module(frame) == "accelerate.data_loader" and type(frame.f_locals.get("self")).__name__ in _ACCELERATE:

@@ -63,6 +63,11 @@ def make_dataloader(
             f"make_dataloader takes a FrameDataset or a drop-in, not a {type(dataset).__name__}. "
             "For as_map() and episodes(), use torch's DataLoader."
         )
+    if type(dataset).__iter__ is not StreamDataset.__iter__:
+        raise ConfigError(
+            f"{type(dataset).__name__} has its own __iter__, which make_dataloader would pass by. "
+            "Use torch's DataLoader, or move that work into a processor or collate_fn."
+        )
     for name in ("shuffle", "sampler", "batch_sampler"):
         if options.pop(name, None) not in (None, False):
             raise ConfigError(f"Leave {name} out: the dataset shuffles itself, and splits itself among ranks.")
@@ -98,7 +103,10 @@ class StreamLoader(DataLoader):
         self._multiple = 1
         self._upcoming = self._consumed = dataset._ledger.upcoming()  # where the next pass begins; what to save
         self._epoch_set = self._has_begun = False
-        self._history = History(len(dataset.engine.members))
+        members, (loaded, history) = len(dataset.engine.members), dataset._loaded_history
+        self._history = (
+            History.from_json(history, members) if history and loaded == self._upcoming else History(members)
+        )
         self._current = object()  # tells the live pass from those that it replaced
         self._workers: tuple[Any, Workers] | None = None
         self._replaced = [0] * len(dataset.engine.members)
@@ -220,7 +228,7 @@ class StreamLoader(DataLoader):
                 f"An epoch of {self.dataset.epoch_length} samples holds no batch for each of {world_size} ranks "
                 f"(batch_size={self.batch_size}, drop_last={self.drop_last}). Use more data or smaller batches."
             )
-        if not cuts.equal and not self._has_begun and not rank:
+        if not self._has_begun and not rank and not self._next_request().cuts(self.dataset).equal:
             _log.warning(
                 "Some ranks get one batch fewer than others, so a collective call in each step would hang. "
                 "Gather once after the loop, or use a batch size above 1."
@@ -287,6 +295,8 @@ class _Batches(Iterator[Any]):
         if not self._taken:
             loader._history.begin(loader._stretch(start, self._request.layout), loader._order(start))
             loader._epoch_set, loader._has_begun, loader._placed = False, True, True
+            if loader.dataset._passes == "advance":  # so that a loader made anew for each epoch moves on too
+                loader.dataset._ledger.move(start.start_of(start.epoch + 1))
         self._taken += 1
         offset = start.offset + self._cuts.consumed(self._taken)
         loader._consumed = start.at(offset).wrapped(length) if endless else start.at(min(offset, length))

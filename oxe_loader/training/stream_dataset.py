@@ -60,6 +60,7 @@ class StreamDataset(IterableDataset):
         self._ledger = Ledger()
         self._progress: Progress | None = None  # of the latest pass in this process
         self._resumed_worker: Progress | None = None
+        self._loaded_history: tuple[Cursor | None, Any] = None, None  # for a loader that is made after the loading
         self._loaders: weakref.WeakSet[Any] = weakref.WeakSet()  # they follow `set_epoch` and `load_state_dict`
 
     def __getstate__(self) -> dict[str, Any]:
@@ -152,7 +153,9 @@ class StreamDataset(IterableDataset):
         if "worker" in state:
             self._resume_worker(cursor, state["worker"])
             return
-        self._ledger.move(cursor, unless_set_apart_from=cursor.epoch if state.get("pass_ended") else None)
+        loaded_late = state.get("pass_ended") and callers.called_by_torchdata()
+        self._ledger.move(cursor, unless_set_apart_from=cursor.epoch if loaded_late else None)
+        self._loaded_history = cursor, state.get("history")
         for loader in self._loaders:
             loader.load_state_dict(state, change_weights=change_weights)
 

@@ -117,6 +117,7 @@ def test_lengths_weights_and_ranks(root, caplog):
         assert marks(raw) == whole[rank:20:2]
         dealt = drop_in(root, fix_raw_length=21, rank=rank, world_size=2)
         assert flat(batches(make_dataloader(dealt, 4))) == whole[rank:20:2]
+        dealt.set_epoch(0)  # the loader's pass has moved it on
         assert (len(dealt), marks(dealt)) == (21, whole)
         assert ("use_raw_dataloader=True" in caplog.text) == bool(rank)
 
