@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.memory import megabytes
+from benchmarks.procfs import megabytes
 from benchmarks.scale import synthetic
 from oxe_loader.frames.settings import Settings
 from oxe_loader.sampling.sharding import rank_positions
