@@ -216,7 +216,8 @@ def test_one_conversion_at_a_time(root, tmp_path):
         (["--quality", "0"], "quality"),
         (["--threads", "0"], "threads"),
         (["--episodes", "5-2"], "empty"),
-        (["--episodes", "100"], "nothing to convert"),
+        (["--episodes", "100"], "names episode 100"),
+        (["--instruction", "fly"], "nothing to convert"),
         (["--split", "test"], "splits are"),
     ],
 )
