@@ -54,9 +54,9 @@ def large_index(work: Path, quick: bool, prepare: bool) -> list[str]:
     if prepare:
         return []
     runs: dict[str, list[dict[str, Any]]] = {name: [] for name in cases}
-    for _ in range(1 if quick else 3):
+    for _ in range(1 if quick else 2):
         for name, case in cases.items():
-            runs[name].append(probe("stream", seconds=0.2 if quick else 6, **case))
+            runs[name].append(probe("stream", seconds=0.2 if quick else 15, **case))
     lines = ["| Index | First sample | Private memory above `import torch` | Samples/s |", "|---|--:|--:|--:|"]
     rates = []
     for name, case in cases.items():

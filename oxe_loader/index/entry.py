@@ -20,7 +20,7 @@ import numpy as np
 from crc32c import crc32c
 
 from oxe_loader.errors import CacheError
-from oxe_loader.index.mapping import map_file
+from oxe_loader.index.mapping import bring_in, map_file
 
 _BLOCK = 2**14
 _ALIGNMENT = 64
@@ -87,7 +87,11 @@ class Entry:
             raise self._damaged()
         size, text_size, checksum, magic = _TRAILER.unpack(self._bytes[-_TRAILER.size :].tobytes())
         footer, blocks = self._bytes[size : -_TRAILER.size], -(-size // _BLOCK)
-        if magic != _MAGIC or len(footer) != 4 * blocks + text_size or crc32c(footer.data) != checksum:
+        if magic != _MAGIC or len(footer) != 4 * blocks + text_size:
+            raise self._damaged()
+        if self._mapped:
+            bring_in(self._bytes, np.arange(size // _BLOCK, len(self._bytes) // _BLOCK + 1), _BLOCK)
+        if crc32c(footer.data) != checksum:
             raise self._damaged()
         self._content = self._bytes[:size].data
         self._checksums = footer[: 4 * blocks].view("<u4")
@@ -148,6 +152,8 @@ class Entry:
 
     def _check(self, blocks: np.ndarray) -> None:
         content = self._content
+        if self._mapped:
+            bring_in(self._bytes, blocks, _BLOCK)
         found = [crc32c(content[start : start + _BLOCK]) for start in (blocks * _BLOCK).tolist()]
         if found != self._checksums[blocks].tolist():
             raise self._damaged()

@@ -72,6 +72,15 @@ class Values:
         values = iter(self.unpack(key, stored, self.start(stored).result()))
         return [next(values) if locator[2] else None for locator in locators]
 
+    def read_each(self, key: str, locators: Sequence[Locator]) -> list[Any | DataError]:
+        """The shortest way to scattered values, none empty, from a folder that gains nothing by reading ahead."""
+        read, files = self.source.folder.read, self._files
+        try:
+            runs: Sequence[Any] = [read(files[file], offset, length) for offset, _, length, _, file in locators]
+        except DataError:
+            runs = self.start(locators).result()  # which tells the sound from the damaged
+        return self.unpack(key, locators, runs)
+
     def unpack(self, key: str, locators: Sequence[Locator], runs: Sequence[Any]) -> list[Any | DataError]:
         """Checks and unpacks runs that were read for these locators."""
         pieces, failures = [], {}

@@ -45,8 +45,10 @@ class _Request:
     reading: Reading | WindowReading | None = None
 
     def values(self) -> list[Any]:
-        if self.reading is None:
+        if self.channel.in_index:
             return list(self.channel.column.take("values", np.array([locator[1] for locator in self.locators])))
+        if self.reading is None:
+            return self.member.values.read_each(self.channel.key, self.locators)
         return self.member.values.unpack(self.channel.key, self.locators, self.reading.result())
 
 
@@ -135,11 +137,11 @@ class Job:
         for request in requests.values():
             if request.channel.in_index:
                 continue
-            if windows is None:
-                request.reading = request.member.values.start(request.locators)
-            else:
+            if windows is not None:
                 own = [windows[place // view.slots] for place in request.places]
                 request.reading = WindowReading(request.member.values, request.locators, own)
+            elif view.slots > 1 or request.member.source.folder.concurrency:
+                request.reading = request.member.values.start(request.locators)
         return list(requests.values())
 
     def _pictures(self, number: int) -> tuple[list[Any], dict[int, str]]:

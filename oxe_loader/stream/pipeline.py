@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,7 +25,8 @@ from oxe_loader.stream.windows import Windows
 Positions = range | Sequence[int] | np.ndarray
 
 _FIRST_PLAN = 64  # samples planned at once: few at first, for a quick start, then more, to spread NumPy's overhead
-_LARGEST_PLAN = 4096
+_LARGEST_PLAN = 2048
+_MEMBERS_PER_PLAN = 12  # that overhead is paid per member, so a larger mixture plans more at once
 _PLAN_VALUES = 2**21
 _JOBS_PER_THREAD = 2
 _READS_PER_CONNECTION = 4
@@ -55,7 +55,8 @@ class Pipeline:
             for view in views
         ]
         values = (settings.chunk + settings.history) * self.planner.action_width
-        self._largest_plan = max(_FIRST_PLAN, min(_LARGEST_PLAN, _PLAN_VALUES // values))
+        largest = _LARGEST_PLAN * min(4, 1 + len(members) // _MEMBERS_PER_PLAN)
+        self._largest_plan = max(_FIRST_PLAN, min(largest, _PLAN_VALUES // values))
 
     def load(self, positions: np.ndarray, order: Order, replacer: Replacer, allocate: Allocate = np.empty) -> Block:
         """One block, on this thread."""
@@ -74,6 +75,7 @@ class Pipeline:
         as_episodes: bool = False,
     ) -> Generator[Block, None, None]:
         pool, owner = ThreadPoolExecutor(threads, "oxe-decode"), os.getpid()
+        planning = ThreadPoolExecutor(1, "oxe-plan")
         reading: deque[_Work] = deque()
         decoding: deque[_Work] = deque()
 
@@ -86,7 +88,7 @@ class Pipeline:
         connections = 0 if windows else max(member.source.folder.concurrency for member in self._members)
         started = (
             _Work(plan, self._jobs(plan, places, windows))
-            for plan, places in self._plans(batches, order, windows, as_episodes)
+            for plan, places in self._plans(batches, order, windows, as_episodes, planning)
         )
         read = _ahead(started, reading, connections * _READS_PER_CONNECTION, lambda work: len(work.plan))
         try:
@@ -97,22 +99,29 @@ class Pipeline:
                 yield work.block
         finally:
             if os.getpid() == owner:  # a forked copy has none of the threads, and may find their locks held
-                pool.shutdown(wait=False, cancel_futures=True)
+                for executor in (pool, planning):
+                    executor.shutdown(wait=False, cancel_futures=True)
                 for job in (job for work in reading for job in work.jobs):
                     job.cancel()
                 if windows:
                     windows.cancel()
 
     def _plans(
-        self, batches: Iterable[Positions], order: Order, windows: Windows | None, as_episodes: bool
+        self, batches: Iterable[Positions], order: Order, windows: Windows | None, as_episodes: bool, pool: Executor
     ) -> Iterator[tuple[Plan, list]]:
-        groups = ((group, windows.places(np.concatenate(group)) if windows else []) for group in self._groups(batches))
-        if windows:  # they see one group further, and so fetch only windows that will be used
-            groups = (current for current, _ in itertools.pairwise(itertools.chain(groups, [([], [])])))
-        for group, places in groups:
-            positions, first = np.concatenate(group), 0
+        """Keeps one group ahead: planning may wait for the disk, and windows are fetched only if they are coming."""
+
+        def begin(group: list[np.ndarray]) -> tuple[list[np.ndarray], list, Future[Plan]]:
+            positions = np.concatenate(group)
             lots = np.repeat([own[0] for own in group], list(map(len, group))) if as_episodes else positions
-            plan = self.planner.plan(positions, *order.locate(positions), lots)
+            future = pool.submit(lambda: self.planner.plan(positions, *order.locate(positions), lots))
+            return group, windows.places(positions) if windows else [], future
+
+        begun = map(begin, self._groups(batches))
+        following = next(begun, None)
+        while following:
+            (group, places, future), following = following, next(begun, None)
+            plan, first = future.result(), 0
             for own in group:
                 yield plan[first : first + len(own)], places[first : first + len(own)]
                 first += len(own)
@@ -124,7 +133,7 @@ class Pipeline:
             count += len(batch)
             if count >= wanted:
                 yield group
-                group, count, wanted = [], 0, min(4 * wanted, self._largest_plan)
+                group, count, wanted = [], 0, min(2 * wanted, self._largest_plan)
         if group:
             yield group
 
