@@ -96,8 +96,8 @@ class FsspecStore(Store):
 
     def entries(self, url: str) -> Entries | None:
         def list_folder(filesystem: Any, path: str) -> Entries | None:
-            filesystem.invalidate_cache(path)
             try:
+                filesystem.invalidate_cache(path)  # in older releases of the Hub's client, this too looks the path up
                 items = filesystem.ls(path, detail=True)
             except (FileNotFoundError, NotADirectoryError) as error:
                 if _is_denial(error):
@@ -113,8 +113,8 @@ class FsspecStore(Store):
 
     def stat(self, url: str) -> FileStat | None:
         def look(filesystem: Any, path: str) -> FileStat | None:
-            filesystem.invalidate_cache(path.rpartition("/")[0])
             with suppress(FileNotFoundError, NotADirectoryError):
+                filesystem.invalidate_cache(path.rpartition("/")[0])
                 return _file_stat(filesystem.info(path))
             return None
 
