@@ -53,7 +53,7 @@ def render(
     options: tuple[bool, bool, bool, bool, int],
     /,
 ) -> list[int]:
-    """Renders None, RGB arrays and sound JPEGs and 8-bit PNGs, and returns the other places, which it leaves alone.
+    """Renders None, RGB arrays and sound JPEGs and 8-bit PNGs, and returns the other places, still to be filled.
 
     `decoders` are simplejpeg's `decode_jpeg` and a maker of zlib inflaters. `options` are channels first, letterbox,
     whether images must have the size of `outs`, scaled decoding, and the limit on pixels.

@@ -15,6 +15,7 @@ except ImportError:
     native = None  # type: ignore[assignment]
 
 NUMPY = "numpy"
+WITH_JPEG_DECODER = ("avx2", "avx512")
 
 _logger = logging.getLogger(__name__)
 _warned = threading.Lock()  # taken once and never waited for

@@ -94,6 +94,8 @@ class Renderer:
 
     def decode(self, image: codecs.StoredImage) -> np.ndarray:
         """uint8 (H, W, 3) that `render` turns into the same bytes as the image itself."""
+        if self._is_quicker_in_kernel(image):
+            return _resized(image, codecs.image_size_of(image))
         return self._decode(image, self.size or codecs.image_size_of(image))[0]
 
     def shrunk_size(self, stored: tuple[int, ...]) -> tuple[int, int] | None:
@@ -103,12 +105,14 @@ class Renderer:
 
     def shrink(self, image: codecs.StoredImage) -> np.ndarray:
         """`decode`, resized if that makes it smaller. Only a crop of it differs from the image's, by rounding."""
-        pixels = self.decode(image)
-        if (size := self.shrunk_size(pixels.shape)) is None:
-            return pixels
-        out = np.empty((1, *size, 3), np.uint8)
-        _resizer(size).render([pixels], out)
-        return out[0]
+        if not self._is_quicker_in_kernel(image):
+            image = self.decode(image)
+        size = self.shrunk_size(codecs.image_size_of(image))
+        return self.decode(image) if size is None else _resized(image, size)
+
+    def _is_quicker_in_kernel(self, image: codecs.StoredImage) -> bool:
+        is_jpeg = not codecs.is_decoded(image) and codecs.is_jpeg(codecs.encoded_bytes(image))
+        return is_jpeg and kernel.kernel_name() in kernel.WITH_JPEG_DECODER and not self.scaled_decode
 
     def _size_of(self, outs: np.ndarray, count: int) -> tuple[int, int]:
         shape: tuple[int, ...] = getattr(outs, "shape", ())
@@ -162,6 +166,13 @@ class Renderer:
 @functools.lru_cache(maxsize=64)
 def _resizer(size: tuple[int, int]) -> Renderer:
     return Renderer(size, channels_first=False)
+
+
+def _resized(image: codecs.StoredImage, size: tuple[int, int]) -> np.ndarray:
+    out = np.empty((1, *size, 3), np.uint8)
+    if failures := _resizer(size).render([image], out):
+        raise DataError(failures[0])
+    return out[0]
 
 
 def _rows(name: str, values: Any, dtype: type, shape: tuple[int, ...]) -> np.ndarray | None:

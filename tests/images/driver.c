@@ -5,12 +5,28 @@
 
 #include "kernel.h"
 
+static Workspace space;
+
+static int decode_jpegs(const Kernel *kernel) {
+    for (uint32_t size; fread(&size, sizeof size, 1, stdin);) {
+        uint8_t *file = malloc(size);
+        Jpeg jpeg;
+        if (!fread(file, size, 1, stdin) || !read_jpeg(file, size, &jpeg)) return 6;
+        Pixels rgb = kernel->decode_jpeg(&space, &jpeg, 0, jpeg.height);
+        if (!rgb.data) return 7;
+        for (int line = 0; line < 3 * rgb.height; line++) fwrite(rgb.data + line * rgb.stride, rgb.width, 1, stdout);
+        free(file);
+    }
+    clear_workspace(&space);
+    return 0;
+}
+
 int main(int count, char **arguments) {
     const Kernel *kernels[3], *kernel = NULL;
-    for (int i = usable_kernels(kernels); count == 2 && i--;)
+    for (int i = usable_kernels(kernels); count >= 2 && i--;)
         if (!strcmp(kernels[i]->name, arguments[1])) kernel = kernels[i];
     if (!kernel) return 2;
-    static Workspace space;
+    if (count == 3) return decode_jpegs(kernel);
     struct {
         int32_t source_height, source_width, channels, height, width, augment;
         float parameters[PARAMETER_COUNT];

@@ -16,6 +16,7 @@ with atheris.instrument_imports(include=["oxe_loader"]):
     from oxe_loader.images.planes import Planes, color_matrix, resize_planes
 
 from tests.images.images import noise, png_file, png_of, saved
+from tests.images.jpegs import SAMPLINGS, is_decoded_alike
 from tests.images.test_codecs import FILES
 
 WIDEST = Augmentation((0.001, 1), (0.001, 1000), 1, (0, 4), (0, 4), 0.5)
@@ -67,6 +68,8 @@ def one_input(data):
         for read in image_size_of, decode_color, decode_depth:
             with contextlib.suppress(DataError):
                 read(exact)
+        for _ in each_kernel():
+            is_decoded_alike(file)
         return
     # Checksums would stop nearly every mutation, so the other inputs become the content of a sound image.
     height, width, channels = 1 + options[4] % 70, 1 + options[5], 1 + options[6] % 4
@@ -87,7 +90,8 @@ def main():
     limits.MAX_IMAGE_PIXELS = 1 << 20  # keeps each run short
     warnings.simplefilter("ignore")
     depths = [png_of(noise(5, 7, 1, dtype=np.uint16)), saved(np.ones((5, 7), np.float32), "TIFF")]
-    for number, file in enumerate([*FILES.values(), *depths]):
+    jpegs = [saved(noise(9, 17), "JPEG", quality=98, subsampling=one, optimize=True) for one in SAMPLINGS]
+    for number, file in enumerate([*FILES.values(), *depths, *jpegs]):
         for mode in range(3):
             options = bytearray(np.random.default_rng([number, mode]).bytes(OPTIONS))
             options[3] = mode

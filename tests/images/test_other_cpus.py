@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import oxe_loader.images
-from oxe_loader.images import kernel_name, reference
+from oxe_loader.images import decode_color, kernel_name, reference
 from oxe_loader.images.planes import Matrix, Planes, resize_planes
-from tests.images.images import ODD_SIZES, difference, draw, filtered_lines, noise, render
+from tests.images.images import ODD_SIZES, difference, draw, filtered_lines, noise, render, saved
+from tests.images.jpegs import SAMPLINGS
 
 pytestmark = pytest.mark.slow
 
@@ -54,13 +55,22 @@ def check(*command):
             assert np.array_equal(outs[1:], render([image] * 2, size, rows[1:]))
 
 
+def check_jpegs(*command):
+    sizes = (1, 8), (17, 33), (40, 64), (31, 65), (50, 200)
+    files = [saved(noise(*size), "JPEG", quality=95, subsampling=one) for size in sizes for one in SAMPLINGS]
+    cases = b"".join(struct.pack("I", len(file)) + file for file in files)
+    output = subprocess.run([*command, "jpeg"], input=cases, stdout=subprocess.PIPE, check=True).stdout
+    assert output == b"".join(decode_color(file).transpose(2, 0, 1).tobytes() for file in files)
+
+
 def test_emulated_avx2_and_avx512(tmp_path):
     if not (shutil.which("gcc") and Path("/usr/include/simde/x86/avx512.h").exists()):
         pytest.skip("needs Debian's gcc and libsimde-dev")
     sanitizers = "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DEXACT_BUFFERS"
     driver = build(tmp_path, "gcc", "-O1", "-DEMULATE_X86", "-Wno-psabi", *sanitizers)
-    check(driver, "avx2")
-    check(driver, "avx512")
+    for name in "avx2", "avx512":
+        check(driver, name)
+        check_jpegs(driver, name)
 
 
 def test_aarch64(tmp_path):

@@ -13,12 +13,14 @@ from oxe_loader.images import Augmentation, Renderer, codecs, decode_color, enco
 from tests.images.images import difference, draw, png_of, render, saved, scene, try_render
 
 JPEG = encode_image(scene(48, 64), "jpeg")
+PROGRESSIVE = saved(scene(48, 64), "JPEG", progressive=True)  # every kernel gives it to the library
 PNG = png_of(scene(48, 64, seed=1))
 
 
 @pytest.mark.parametrize("channels_first", [False, True])
 def test_a_mixed_batch_equals_its_images_one_by_one(kernel, channels_first):
-    large = [encode_image(scene(200, 100 * n, n), "jpeg") for n in (2, 7, 3, 9, 1)]  # several groups, growing buffers
+    # Several groups, growing buffers, and both decoders.
+    large = [saved(scene(200, 100 * n, n), "JPEG", progressive=n > 2) for n in (2, 7, 3, 9, 1)]
     images = [JPEG, None, *large, PNG, b"junk", scene(9, 9), bytearray(JPEG), memoryview(PNG)]
     rows = draw(len(images))
     outs, failures = try_render(images, (20, 30), rows, channels_first=channels_first)
@@ -45,8 +47,8 @@ def replace_jpeg_decoder(monkeypatch, decode):
 
 
 def test_common_images_stay_in_c(native_kernel, monkeypatch):
-    grey, progressive = encode_image(scene(9, 9)[:, :, 0], "jpeg"), saved(scene(9, 9), "JPEG", progressive=True)
-    images = [JPEG, JPEG, PNG, None, grey, progressive, scene(9, 9), memoryview(JPEG), np.frombuffer(PNG, np.uint8)]
+    grey = encode_image(scene(9, 9)[:, :, 0], "jpeg")
+    images = [JPEG, JPEG, PNG, None, grey, PROGRESSIVE, scene(9, 9), memoryview(JPEG), np.frombuffer(PNG, np.uint8)]
     monkeypatch.delattr(codecs, "image_size_of")
     for options in {}, {"fit": "letterbox"}, {"scaled_decode": True}:
         assert render(images, (8, 8), **options).any(axis=(1, 2, 3)).sum() == len(images) - 1
@@ -58,12 +60,13 @@ def test_an_interrupt_is_not_taken_for_a_bad_image(kernel, monkeypatch):
 
     replace_jpeg_decoder(monkeypatch, interrupt)
     with pytest.raises(KeyboardInterrupt):
-        render([PNG, JPEG], (8, 8))
+        render([PNG, PROGRESSIVE], (8, 8))
 
 
 def test_no_reference_or_object_is_leaked(native_kernel):
-    images = [bytearray(JPEG), bytearray(PNG), scene(9, 9), bytearray(PNG[:-20]), bytearray(JPEG[:-20]), None]
-    renderer, outs, rows = Renderer((8, 8)), np.empty((6, 3, 8, 8), np.uint8), draw(6)
+    images = [bytearray(JPEG), bytearray(PNG), scene(9, 9), bytearray(PNG[:-20]), bytearray(JPEG[:-20])]
+    images += [bytearray(PROGRESSIVE), None]
+    renderer, outs, rows = Renderer((8, 8)), np.empty((7, 3, 8, 8), np.uint8), draw(7)
 
     def counts_after(calls):
         for _ in range(calls):
@@ -79,9 +82,9 @@ def test_repeats_are_decoded_once(kernel, monkeypatch):
     calls, decode = [], simplejpeg.decode_jpeg
     replace_jpeg_decoder(monkeypatch, lambda *arguments: calls.append(1) or decode(*arguments))
     rows, flip = draw(2)[[0, 0, 0, 1, 1]], np.array([0, 0, 0, 0, 1], bool)
-    outs = render([JPEG] * 5, (16, 16), rows, flip)
+    outs = render([PROGRESSIVE] * 5, (16, 16), rows, flip)
     assert len(calls) == 3
-    assert np.array_equal(outs, render([bytearray(JPEG) for _ in rows], (16, 16), rows, flip))
+    assert np.array_equal(outs, render([bytearray(PROGRESSIVE) for _ in rows], (16, 16), rows, flip))
 
 
 def test_every_repeat_of_a_bad_image_fails(kernel):

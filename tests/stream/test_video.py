@@ -147,9 +147,19 @@ def test_block_order_decodes_a_shared_jpeg_once_and_changes_no_image(tmp_path, m
     options = {"history": 3, "augment": augment, "image_size": 20, "images": ImageOptions(fit=fit), "threads": 1}
     unheld, held = (stream(tmp_path, "toy", order=BlockOrder(shuffle_buffer_size=24), **options) for _ in range(2))
     monkeypatch.setattr(unheld.engine.pipeline._readers, "of", lambda *_: None)  # straight from the bytes
-    expected, decoded, decode = by_frame(unheld.batches(4)), [], simplejpeg.decode_jpeg
+    expected, decoded, decode, render = (
+        by_frame(unheld.batches(4)),
+        [],
+        simplejpeg.decode_jpeg,
+        renderer.Renderer.render,
+    )
+
+    def count_encoded(self, images, *rest):
+        decoded.extend(image for image in images if not isinstance(image, np.ndarray) or image.ndim == 1)
+        return render(self, images, *rest)
+
     monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda *given: decoded.append(1) or decode(*given))
-    monkeypatch.setattr(renderer, "_DECODERS", (simplejpeg.decode_jpeg, None))
+    monkeypatch.setattr(renderer.Renderer, "render", count_encoded)
     assert_same(by_frame(held.batches(4)), expected)
     assert len(decoded) == 48
 

@@ -12,6 +12,7 @@ INLINE Vector minimum(Vector a, Vector b) { return (Vector)_mm256_min_epi16((__m
 INLINE Vector maximum(Vector a, Vector b) { return (Vector)_mm256_max_epi16((__m256i)a, (__m256i)b); }
 INLINE Vector magnitude(Vector a) { return (Vector)_mm256_abs_epi16((__m256i)a); }
 INLINE Vector scale(Vector a, Vector b) { return (Vector)_mm256_mulhrs_epi16((__m256i)a, (__m256i)b); }
+INLINE Vector high_product(Vector a, Vector b) { return (Vector)_mm256_mulhi_epi16((__m256i)a, (__m256i)b); }
 INLINE Vector zip_low(Vector a, Vector b) { return (Vector)_mm256_unpacklo_epi16((__m256i)a, (__m256i)b); }
 INLINE Vector zip_high(Vector a, Vector b) { return (Vector)_mm256_unpackhi_epi16((__m256i)a, (__m256i)b); }
 INLINE Vector widen(const uint8_t *bytes) { return (Vector)_mm256_cvtepu8_epi16(load_group(bytes)); }
@@ -39,6 +40,7 @@ INLINE Vector shift_in(Vector lanes, uint8_t value) {
 #include "render.h"
 #include "planes.h"
 #include "unfilter.h"
+#include "jpeg_pixels.h"
 
-const Kernel avx2_kernel = {"avx2", render, unfilter, resize_planes, NULL};
+const Kernel avx2_kernel = {"avx2", render, unfilter, resize_planes, NULL, decode_jpeg};
 #endif

@@ -12,6 +12,7 @@ INLINE Vector minimum(Vector a, Vector b) { return (Vector)_mm512_min_epi16((__m
 INLINE Vector maximum(Vector a, Vector b) { return (Vector)_mm512_max_epi16((__m512i)a, (__m512i)b); }
 INLINE Vector magnitude(Vector a) { return (Vector)_mm512_abs_epi16((__m512i)a); }
 INLINE Vector scale(Vector a, Vector b) { return (Vector)_mm512_mulhrs_epi16((__m512i)a, (__m512i)b); }
+INLINE Vector high_product(Vector a, Vector b) { return (Vector)_mm512_mulhi_epi16((__m512i)a, (__m512i)b); }
 INLINE Vector zip_low(Vector a, Vector b) { return (Vector)_mm512_unpacklo_epi16((__m512i)a, (__m512i)b); }
 INLINE Vector zip_high(Vector a, Vector b) { return (Vector)_mm512_unpackhi_epi16((__m512i)a, (__m512i)b); }
 INLINE bool any(Vector mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
@@ -47,6 +48,7 @@ INLINE Vector shift_in(Vector lanes, uint8_t value) {
 #include "render.h"
 #include "planes.h"
 #include "unfilter.h"
+#include "jpeg_pixels.h"
 
 /* Eight registers hold 256 entries of 16 bits. */
 INLINE __m512i look_up_words(const __m512i table[8], __m512i levels) {
@@ -82,5 +84,5 @@ OUTLINE size_t look_up_plane(Table table, const uint8_t *in, uint8_t *out, size_
     return done;
 }
 
-const Kernel avx512_kernel = {"avx512", render, unfilter, resize_planes, look_up_plane};
+const Kernel avx512_kernel = {"avx512", render, unfilter, resize_planes, look_up_plane, decode_jpeg};
 #endif

@@ -1,15 +1,16 @@
 /* The loop over a batch. It is in C because each decode pushes the interpreter out of the CPU's caches, which makes
  * a few lines of Python between two decodes hold the GIL several times longer than they seem to.
  *
- * The decoders release the GIL themselves. The kernel takes a group of decoded images at a time, so that the GIL
- * changes hands seldom and the pixels are still in a cache.
+ * The kernel decodes plain JPEGs as it draws them, all in one break from the GIL. The libraries that decode the rest
+ * release it themselves. The kernel takes a group of their images at a time, so that the GIL changes hands seldom and
+ * the pixels are still in a cache.
  */
 #include "batch.h"
 
 #define GROUP_BYTES (3 << 18)
 #define ROW_BYTES (PARAMETER_COUNT * sizeof(float))
 
-typedef enum { LEFT, BLANK, REPEAT, ARRAY, JPEG, PNG } Kind;
+typedef enum { LEFT, BLANK, REPEAT, ARRAY, PLAIN_JPEG, JPEG, PNG } Kind;
 
 typedef struct {
     Kind kind;
@@ -17,6 +18,7 @@ typedef struct {
     int height, width, channels;
     int out_height, out_width; /* without a letterbox's bars */
     size_t offset, length;     /* of a PNG's compressed data, in the workspace */
+    Jpeg jpeg;
 } Item;
 
 static size_t rgb_bytes(const Item *item) { return (size_t)item->height * item->width * 3; }
@@ -34,9 +36,22 @@ static Kind read_size(Item *item) {
         item->height = (int)view->shape[0], item->width = (int)view->shape[1];
         return ARRAY;
     }
+    if (view->ndim == 1 && read_jpeg(view->buf, view->len, &item->jpeg)) {
+        item->height = item->jpeg.height, item->width = item->jpeg.width;
+        return PLAIN_JPEG;
+    }
     Header header = view->ndim == 1 ? read_header(view->buf, view->len) : (Header){0};
     item->height = header.height, item->width = header.width, item->channels = header.channels;
     return header.bits != 8 ? LEFT : header.format == FORMAT_JPEG ? JPEG : PNG;
+}
+
+/* Only whole quotients keep the image's geometry, and only these factors have fast code in libjpeg. */
+static int reduction(const Batch *batch, const Item *item) {
+    int factor = batch->scaled_decode ? 8 : 1;
+    while (factor > 1 && (item->height % factor || item->width % factor || item->height < factor * item->out_height ||
+                          item->width < factor * item->out_width))
+        factor /= 2;
+    return factor;
 }
 
 static Kind classify(const Batch *batch, PyObject *images, Py_ssize_t place, Item *item) {
@@ -55,7 +70,7 @@ static Kind classify(const Batch *batch, PyObject *images, Py_ssize_t place, Ite
     if (batch->exact_size && (height != batch->height || width != batch->width)) return LEFT;
     item->out_height = batch->letterbox ? between(height * batch->width / width, 1, batch->height) : batch->height;
     item->out_width = batch->letterbox ? between(width * batch->height / height, 1, batch->width) : batch->width;
-    return kind;
+    return kind == PLAIN_JPEG && (!batch->kernel->decode_jpeg || reduction(batch, item) > 1) ? JPEG : kind;
 }
 
 /* Shares out memory for the PNGs' compressed data, and returns where the group ends. */
@@ -71,20 +86,11 @@ static Py_ssize_t plan_group(Item *items, Py_ssize_t place, Py_ssize_t count, si
     return place;
 }
 
-/* Only whole quotients keep the image's geometry, and only these factors have fast code in libjpeg. */
-static int reduction(const Item *item) {
-    int factor = 8;
-    while (factor > 1 && (item->height % factor || item->width % factor || item->height < factor * item->out_height ||
-                          item->width < factor * item->out_width))
-        factor /= 2;
-    return factor;
-}
-
 /* simplejpeg allocates the pixels: malloc hands back the same blocks, sooner than NumPy wraps a buffer of ours. */
 static bool decode_jpeg(const Batch *batch, Item *item) {
     static PyObject *rgb;
     if (!rgb && !(rgb = PyUnicode_InternFromString("RGB"))) return false;
-    int factor = batch->scaled_decode ? reduction(item) : 1;
+    int factor = reduction(batch, item);
     /* data, colorspace, fastdct, fastupsample, min_height, min_width */
     PyObject *pixels = PyObject_CallFunction(batch->decode_jpeg, "OOOOii", item->stored.obj, rgb, Py_True, Py_False,
                                              item->height / factor, item->width / factor);
@@ -132,21 +138,34 @@ static bool has_known_filters(const Item *item) {
     return true;
 }
 
-static bool draw_levels(const Batch *batch, const Item *item, Py_ssize_t place, uint8_t *out) {
+/* Only the rows that the crop needs. No data if the library should look at the file. */
+static Pixels decode_plain_jpeg(const Batch *batch, const Item *item, const float *parameters) {
+    Workspace *space = batch->space;
+    Axis down;
+    int first, stop;
+    const float *crop = parameters ? parameters + CROP_Y0 : NULL;
+    if (!plan_axis(space, space->axes, item->height, item->out_height, FULL, crop, &down)) return (Pixels){0};
+    span(&down, 0, item->out_height, &first, &stop);
+    return batch->kernel->decode_jpeg(space, &item->jpeg, first, stop);
+}
+
+static bool draw_levels(const Batch *batch, Item *item, Py_ssize_t place, uint8_t *out) {
     size_t plane = (size_t)batch->height * batch->width, step = batch->planar ? 1 : 3, stride = batch->width * step;
     if (item->out_height < batch->height || item->out_width < batch->width) memset(out, 0, 3 * plane);
     if (item->kind == BLANK) return true;
 
+    float row[PARAMETER_COUNT];
+    const float *parameters = batch->parameters ? memcpy(row, batch->parameters + place * ROW_BYTES, ROW_BYTES) : NULL;
     Pixels source = {item->kind == ARRAY ? item->stored.buf : item->decoded.buf, item->height, item->width,
                      (size_t)item->width * 3};
+    if (item->kind == PLAIN_JPEG && !(source = decode_plain_jpeg(batch, item, parameters)).data)
+        return item->kind = LEFT, true;
     if (item->kind == PNG) {
         source = batch->kernel->unfilter(batch->space, source.data, source.height, source.width, item->channels);
         source = as_rgb(batch->space, source, item->channels);
     }
     out += (batch->height - item->out_height) / 2 * stride + (batch->width - item->out_width) / 2 * step;
     Target target = {out, item->out_height, item->out_width, stride, batch->planar ? plane : 0};
-    float row[PARAMETER_COUNT];
-    const float *parameters = batch->parameters ? memcpy(row, batch->parameters + place * ROW_BYTES, ROW_BYTES) : NULL;
     bool flip = batch->flips && batch->flips[place];
     return source.data && batch->kernel->render(batch->space, source, target, parameters, flip);
 }

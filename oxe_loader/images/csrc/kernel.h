@@ -6,6 +6,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "jpeg.h"
+
 #if !defined(__BYTE_ORDER__) || __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "The kernel needs GCC or Clang on a little-endian machine."
 #endif
@@ -47,19 +49,21 @@ typedef struct {
 typedef struct {
     Filter filters[CACHED_FILTERS];
     int oldest_filter;
+    Huffman huffman[2][2];
     Buffer axes[4], widened, columns, bands, staged_lines, unfiltered, rgb, compressed, levels;
+    Buffer codes, coefficients, components;
 } Workspace;
 
 typedef struct {
     const uint8_t *data;
     int height, width;
-    size_t stride;
+    size_t stride, plane_stride; /* a plane_stride of 0 means interleaved channels */
 } Pixels;
 
 typedef struct {
     uint8_t *data;
     int height, width;
-    size_t stride, plane_stride; /* a plane_stride of 0 means interleaved channels */
+    size_t stride, plane_stride;
 } Target;
 
 /* From a video's stored levels to RGB. The factors are Q13. */
@@ -89,6 +93,8 @@ typedef struct {
     bool (*resize_planes)(Workspace *, const Frame *, Target);
     /* Looks up a plane's first levels in 256 entries, and returns how many. NULL where single loads are as fast. */
     size_t (*look_up_plane)(Table, const uint8_t *in, uint8_t *out, size_t count);
+    /* Some rows of a JPEG, in the workspace; no data if it is damaged. NULL where the library's decoder is used. */
+    Pixels (*decode_jpeg)(Workspace *, const Jpeg *, int first_row, int stop_row);
 } Kernel;
 
 #pragma GCC visibility push(hidden)
@@ -104,6 +110,8 @@ Pixels as_rgb(Workspace *, Pixels, int channels);
 
 /* `crop` is NULL or points at the start of the box on this axis; its end is two floats on. */
 bool plan_axis(Workspace *, Buffer *, int inputs, int outputs, Sampling, const float *crop, Axis *);
+/* The first and one past the last input that some outputs read. */
+void span(const Axis *, int output, int count, int *first, int *stop);
 /* One output of a long filter, for `count` <= TILE neighbouring values. Like the short ones, it halves the scale. */
 void filter_wide(const int16_t *inputs, size_t stride, const float *weights, int taps, int count, int16_t *out);
 

@@ -52,7 +52,7 @@ OUTLINE bool resize_planes(Workspace *space, const Frame *frame, Target target) 
     for (int top = 0; top < target.height; top += LANES) {
         int rows = at_most(target.height - top, LANES);
         for (int p = 0; p < 3; p++)
-            if (!filter_down(space, &plans[p], top, rows, columns[p])) return false;
+            if (!filter_down(space, &plans[p], top, rows, columns[p], 1)) return false;
         convert_across(plans, columns, frame->matrix, target.width, band);
         write_band(band, NULL, false, target, top, rows);
     }

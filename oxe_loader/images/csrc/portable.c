@@ -73,4 +73,4 @@ INLINE Vector shift_in(Vector lanes, uint8_t value) {
 #include "planes.h"
 #include "unfilter.h"
 
-const Kernel portable_kernel = {"portable", render, unfilter, resize_planes, NULL};
+const Kernel portable_kernel = {"portable", render, unfilter, resize_planes, NULL, NULL};

@@ -49,18 +49,8 @@ INLINE void filter(const Axis *axis, int output, const Vector *in, int stride, i
     UNROLLED for (int i = 0; i < count; i++) out[i] = totals[i];
 }
 
-/* The first and one past the last input that some outputs read. */
-INLINE void span(const Axis *axis, int output, int count, int *first, int *stop) {
-    int low = axis->first[output], high = low;
-    for (int i = output; i < output + count; i++) {
-        low = at_most(low, axis->first[i]);
-        high = axis->first[i] > high ? axis->first[i] : high;
-    }
-    *first = low, *stop = high + axis->taps;
-}
-
-/* Filters a band's rows out of the source, and leaves them transposed in `columns`. */
-OUTLINE bool filter_down(Workspace *space, const Plan *plan, int top, int rows, Vector *columns) {
+/* Filters a band's rows out of the source, and leaves them transposed in every `step`th of `columns`. */
+OUTLINE bool filter_down(Workspace *space, const Plan *plan, int top, int rows, Vector *columns, int step) {
     const Axis down = plan->down;
     int first, stop;
     span(&down, top, rows, &first, &stop);
@@ -75,7 +65,23 @@ OUTLINE bool filter_down(Workspace *space, const Plan *plan, int top, int rows, 
             for (int i = 0; i < TILE_VECTORS; i += ACCUMULATORS)
                 filter(&down, top + row, in + i, TILE_VECTORS, ACCUMULATORS, tile[row] + i);
         }
-        for (int i = 0; i < TILE; i += 8, columns += 8) read_columns((uint8_t *)tile + 2 * i, sizeof *tile, columns);
+        for (int i = 0; i < TILE; i += 8) {
+            Vector turned[8];
+            read_columns((uint8_t *)tile + 2 * i, sizeof *tile, turned);
+            UNROLLED for (int k = 0; k < 8; k++) columns[(t * TILE + i + k) * step] = turned[k];
+        }
+    }
+    return true;
+}
+
+/* The columns come out interleaved, whether the source is or not. */
+INLINE bool filter_colors_down(Workspace *space, const Plan *plan, int top, int rows, Vector *columns) {
+    if (!plan->source.plane_stride) return filter_down(space, plan, top, rows, columns, 1);
+    Plan plane = *plan;
+    plane.channels = 1, plane.first_byte /= 3, plane.tiles /= 3;
+    for (int c = 0; c < 3; c++) {
+        plane.source.data = plan->source.data + c * plan->source.plane_stride;
+        if (!filter_down(space, &plane, top, rows, columns + c, 3)) return false;
     }
     return true;
 }
@@ -177,7 +183,7 @@ OUTLINE bool render(Workspace *space, Pixels source, Target target, const float 
     int first, stop;
     span(&plan.across, 0, target.width, &first, &stop);
     plan.first_byte = 3 * first;
-    plan.tiles = (3 * (stop - first) + TILE - 1) / TILE;
+    plan.tiles = source.plane_stride ? 3 * ((stop - first + TILE - 1) / TILE) : (3 * (stop - first) + TILE - 1) / TILE;
 
     /* Contrast needs the whole image's mean, so with jitter every band is kept until that is known. */
     size_t band_size = (size_t)target.width * 3, kept = parameters ? (target.height + LANES - 1) / LANES : 1;
@@ -187,7 +193,7 @@ OUTLINE bool render(Workspace *space, Pixels source, Target target, const float 
     uint64_t sums[3] = {0};
     for (int top = 0; top < target.height; top += LANES) {
         int rows = at_most(target.height - top, LANES);
-        if (!filter_down(space, &plan, top, rows, columns)) return false;
+        if (!filter_colors_down(space, &plan, top, rows, columns)) return false;
         if (parameters) {
             int shift = (int)lrint(parameters[BRIGHTNESS] * (double)WHITE);
             Vector *band = bands + top / LANES * band_size;

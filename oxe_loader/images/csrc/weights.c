@@ -145,6 +145,13 @@ bool plan_axis(Workspace *space, Buffer *buffer, int inputs, int outputs, Sampli
     return true;
 }
 
+void span(const Axis *axis, int output, int count, int *first, int *stop) {
+    int low = axis->first[output], high = low;
+    for (int i = output; i < output + count; i++)
+        low = smaller(low, axis->first[i]), high = larger(high, axis->first[i]);
+    *first = low, *stop = high + axis->taps;
+}
+
 void filter_wide(const int16_t *inputs, size_t stride, const float *weights, int taps, int count, int16_t *out) {
     float totals[TILE] = {0};
     for (int k = 0; k < taps; k++, inputs += stride)

@@ -12,7 +12,7 @@ int usable_kernels(const Kernel *kernels[3]) {
     kernels[count++] = &avx2_kernel;
     kernels[count++] = &avx512_kernel;
 #elif defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2")) kernels[count++] = &avx2_kernel;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2")) kernels[count++] = &avx2_kernel;
     if (count == 2 && __builtin_cpu_supports("avx512bw")) kernels[count++] = &avx512_kernel;
 #endif
     return count;
@@ -37,9 +37,10 @@ void *reserve(Buffer *buffer, size_t size) {
 }
 
 void trim_workspace(Workspace *space, size_t largest_kept) {
-    Buffer *buffers[] = {&space->axes[0],    &space->axes[1], &space->axes[2],    &space->axes[3],
-                         &space->widened,    &space->columns, &space->bands,      &space->staged_lines,
-                         &space->unfiltered, &space->rgb,     &space->compressed, &space->levels};
+    Buffer *buffers[] = {&space->axes[0],    &space->axes[1],      &space->axes[2],    &space->axes[3],
+                         &space->widened,    &space->columns,      &space->bands,      &space->staged_lines,
+                         &space->unfiltered, &space->rgb,          &space->compressed, &space->levels,
+                         &space->codes,      &space->coefficients, &space->components};
     for (size_t i = 0; i < sizeof buffers / sizeof *buffers; i++)
         if (buffers[i]->size > largest_kept) release(buffers[i]);
 }
