@@ -9,7 +9,7 @@ def native_module(folder: Path) -> Extension:
     return Extension(
         ".".join([*folder.parent.parts, "_native"]),
         sources=sorted(path.as_posix() for path in folder.glob("*.c")),
-        depends=sorted(path.as_posix() for path in folder.glob("*.h")),
+        depends=sorted(path.as_posix() for path in [*folder.glob("*.h"), *Path("oxe_loader").glob("*.h")]),
         extra_compile_args=["-O3", "-fno-math-errno"],
         optional=True,  # without a compiler the package runs on its NumPy twins
     )

@@ -28,6 +28,19 @@ def look_up(
 ) -> None:
     """Fills `outs` with the table's entries for the levels of `images`, which have `pixels` pixels each."""
 
+def look_up_patches(
+    kernel: str,
+    workspace: object,
+    table: np.ndarray,
+    images: np.ndarray,
+    outs: np.ndarray,
+    patch: int,
+    merge: int,
+    frames: int,
+    /,
+) -> None:
+    """`look_up` of uint8 (N, 3, H, W) to float32, laid out as `Patches` says."""
+
 def resize_planes(
     kernel: str,
     workspace: object,

@@ -1,2 +1,2 @@
-def read_many(reads: tuple[tuple[int, int, int, int], ...], check: bool, /) -> list[bytes | None]:
+def read_many(reads: tuple[tuple[int | bytes, int, int, int], ...], check: bool, /) -> list[bytes | None]:
     """See reading.py."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +28,6 @@ Read = Callable[[Sequence[Locator]], Sequence[Any]]  # locators to their runs of
 
 _GAP = 64  # neighbours in a record are a few bytes apart
 _LONGEST_EXTENT = 2**24
-_FILES_AT_ONCE = 16  # that a thread keeps open beyond the folder's own limit
 
 
 class ChangedError(DataError):
@@ -121,13 +121,11 @@ class Values:
 
     def read_local(self, key: str, locators: Sequence[Locator]) -> list[Any | DataError]:
         """`read`, for locators of a local folder of which none is empty. Reads and checksums run without the GIL."""
-        runs: list[Any] = []
+        runs: list[Any]
         try:
-            for first in range(0, len(locators), _FILES_AT_ONCE):
-                own = locators[first : first + _FILES_AT_ONCE]
-                held = {file: self._descriptor(file) for file in {locator[4] for locator in own}}
-                runs += read_many([(held[file].number, offset, length, crc) for offset, _, length, crc, file in own])
-        except (OSError, DataError):
+            files, _held = self._local_files({locator[4] for locator in locators})
+            runs = read_many([(files[file], offset, length, crc) for offset, _, length, crc, file in locators])
+        except (OSError, ValueError, DataError):
             runs = [None]
         if None in runs:
             return self.read(key, locators)  # which tries again, and names the cause
@@ -171,10 +169,22 @@ class Values:
         values = iter(unpack(stored) if stored else ())
         return [data if isinstance(data, DataError) else next(values) for data in runs]
 
-    def _descriptor(self, file: int) -> Descriptor:
-        folder, name = self._places[file]
-        assert isinstance(folder, LocalFolder)
-        return folder.descriptor(name)
+    def _local_files(self, numbers: set[int]) -> tuple[dict[int, int | bytes], list[Descriptor]]:
+        """Each file's descriptor or path, and what keeps the descriptors open.
+
+        Opening a file here costs two turns at the GIL, and most of a large dataset's would be closed before their
+        next use. So only one joins those that are kept open, and the reader opens the others.
+        """
+        files: dict[int, int | bytes] = {}
+        held, may_open = [], True
+        for number in numbers:
+            folder, name = self._places[number]
+            assert isinstance(folder, LocalFolder)
+            if not (descriptor := folder.if_open(name)) and may_open:
+                descriptor, may_open = folder.descriptor(name), False
+            held += [descriptor] if descriptor else []
+            files[number] = descriptor.number if descriptor else os.fsencode(f"{folder.url}/{name}")
+        return files, held
 
     def _checked(self, locator: Locator, data: Any) -> Any:
         is_sound = not isinstance(data, DataError) and crc32c(data) == locator[3]

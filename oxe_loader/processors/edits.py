@@ -10,7 +10,6 @@ import enum
 import functools
 import hashlib
 import inspect
-import itertools
 import operator
 import sys
 import textwrap
@@ -51,7 +50,7 @@ class Snapshot:
     """Everything that can be reached from a processor. Raises `NoFastPath` where that holds unknown code."""
 
     def __init__(self, processor: Any) -> None:
-        self.processor = processor
+        self._processor = processor
         self._seen: set[int] = set()
         self._classes: set[type] = set()
         self._containers: list[Collection[Any]] = []  # live views, whose entries are compared by identity
@@ -66,14 +65,21 @@ class Snapshot:
     def matches(self, processor: Any) -> bool:
         entries = self._read_entries()
         return (
-            processor is self.processor
+            processor is self._processor
             and len(entries) == len(self._entries)
             and all(map(operator.is_, entries, self._entries))
             and self._read_values() == self._values
         )
 
+    def seems_unchanged(self) -> bool:
+        """`matches` at half the cost, for use between items: an entry may have been swapped for an equal one."""
+        try:
+            return self._read_entries() == self._entries and self._read_values() == self._values
+        except (ValueError, RuntimeError):  # an array or a tensor was swapped
+            return False
+
     def _read_entries(self) -> list[Any]:
-        entries = [*itertools.chain.from_iterable(self._containers), *map(type, self._objects)]
+        entries: list[Any] = functools.reduce(operator.iadd, self._containers, [*map(type, self._objects)])
         for namespace, names in self._globals:
             entries += map(namespace.get, names)
         return entries

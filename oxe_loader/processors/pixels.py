@@ -9,6 +9,7 @@ import torch
 
 from oxe_loader.engine.buffers import BufferPool
 from oxe_loader.images import look_up
+from oxe_loader.images.patches import Patches
 from oxe_loader.processors.edits import NoFastPath
 
 
@@ -26,49 +27,39 @@ class PixelTable:
         if real.shape[-2:] != planes.shape[-2:] or real.numel() % planes.size:
             raise resizing_error(planes.shape[-2:], real.shape[-2:])
         values = real.numpy().reshape(len(planes), -1, *planes.shape[2:])
-        self._table = np.full((values.shape[1], 256), np.nan, np.float32)
-        for plane, row in enumerate(self._table):
+        self.table = np.full((values.shape[1], 256), np.nan, np.float32)
+        for plane, row in enumerate(self.table):
             row[planes[:, plane % 3]] = values[:, plane]
             if not np.array_equal(row[planes[:, plane % 3]], values[:, plane]):
                 raise NoFastPath("its image processor does more than scale each value")
-        if np.isnan(self._table).any():
+        if np.isnan(self.table).any():
             raise NoFastPath("the images have fewer than 256 pixels")
         self._buffers = BufferPool()
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         """float32 (..., planes, H, W) of uint8 (..., 3, H, W), or of channels last."""
         size = images.shape[-3:-1] if self._channels_last else images.shape[-2:]
-        out = self._buffers((*images.shape[:-3], len(self._table), *size), np.float32)
+        out = self._buffers((*images.shape[:-3], len(self.table), *size), np.float32)
         images = np.ascontiguousarray(images)
-        return look_up(images, self._table, out, channels_last=self._channels_last, out_channels_last=False)
+        return look_up(images, self.table, out, channels_last=self._channels_last, out_channels_last=False)
 
 
 class PatchTable:
-    """Qwen-VL's layout: a row per patch, with the patches of one token together, and the image repeated in time."""
+    """The same for a processor that cuts images into patches."""
 
     def __init__(self, images: np.ndarray, real: torch.Tensor, grid: list[int], patch: int, merge: int) -> None:
         resized = (grid[1] * patch, grid[2] * patch)
         if images.shape[2:] != resized:
             raise resizing_error(images.shape[2:], resized)
-        self._patch, self._merge, self._frames = patch, merge, real.shape[1] // (3 * patch * patch)
-        self._buffers = BufferPool()
-        self._table = PixelTable(self._patches(images), real.reshape(len(real), 3, self._frames, patch * patch))
+        self._patches, self._row = Patches(patch, merge, real.shape[1] // (3 * patch * patch)), real.shape[1]
+        patches = self._patches.of(images)
+        self._table, self._buffers = PixelTable(patches, real.reshape(patches.shape)).table, BufferPool()
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         """float32 (samples, patches, values) of uint8 (samples, images, 3, H, W)."""
-        values = self._table(self._patches(images.reshape(-1, *images.shape[2:])))
-        return values.reshape(len(images), -1, values[0].size)
-
-    def _patches(self, images: np.ndarray) -> np.ndarray:
-        patch, merge, (count, _, height, width) = self._patch, self._merge, images.shape
-        lines = np.ascontiguousarray(images).view(f"V{patch}")  # moving a patch's line as one value is much faster
-        lines = lines.reshape(count, 3, height // (patch * merge), merge, patch, width // (patch * merge), merge)
-        lines = lines.transpose(0, 2, 5, 3, 6, 1, 4)
-        once = self._buffers((images.size // (3 * patch * patch), 3, 1, patch * patch), np.uint8)
-        np.copyto(once.view(lines.dtype).reshape(lines.shape), lines)
-        repeated = self._buffers((len(once), 3, self._frames, patch * patch), np.uint8)
-        np.copyto(repeated, once)
-        return repeated
+        out = self._buffers((len(images), images[0].size * self._patches.frames // self._row, self._row), np.float32)
+        self._patches.look_up(images.reshape(-1, *images.shape[2:]), self._table, out)
+        return out
 
 
 def side_by_side(cameras: Sequence[np.ndarray]) -> np.ndarray:

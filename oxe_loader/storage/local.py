@@ -98,7 +98,10 @@ class LocalFolder(Folder):
 
     def descriptor(self, name: str) -> Descriptor:
         """An open file, for as long as the result is held. Raises `OSError`."""
-        return _descriptors.get((self._identity, name)) or self._keep_open(name)
+        return self.if_open(name) or self._keep_open(name)
+
+    def if_open(self, name: str) -> Descriptor | None:
+        return _descriptors.get((self._identity, name))
 
     def read(self, name: str, offset: int, length: int) -> bytes:
         try:

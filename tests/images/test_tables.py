@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,7 @@ from oxe_loader.config.images import ImageOptions
 from oxe_loader.errors import ConfigError
 from oxe_loader.images import Renderer, encode_image, look_up
 from oxe_loader.images import kernel as kernels
+from oxe_loader.images.patches import Patches
 from tests.images.images import draw, noise, saved, scene
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -42,6 +45,46 @@ def test_look_up_between_any_layouts(kernel, dtype, size):
             out = memory[start : start + expected.size].reshape(expected.shape)
             look_up(given, table, out, channels_last=last, out_channels_last=False)
             assert np.array_equal(out, expected) and (np.delete(memory, range(start, start + out.size)) == 77).all()
+
+
+@pytest.mark.parametrize("shape", [(14, 2, 2), (16, 2, 2), (1, 1, 1), (7, 3, 1), (8, 1, 3), (17, 1, 2)])
+def test_look_up_into_patches(kernel, shape):
+    (patch, merge, frames), side = shape, shape[0] * shape[1]
+    images = np.stack([noise(2 * side, 3 * side, seed=seed) for seed in range(2)]).transpose(0, 3, 1, 2)
+    table = np.random.default_rng(0).random((3, 256), np.float32)
+    corners = itertools.product(
+        range(2), range(0, 2 * side, side), range(0, 3 * side, side), *[range(0, side, patch)] * 2
+    )
+    expected = np.array(
+        [
+            [
+                [table[c][images[n, c, top + y : top + y + patch, left + x : left + x + patch]]] * frames
+                for c in range(3)
+            ]
+            for n, top, left, y, x in corners
+        ]
+    ).ravel()
+    memory = np.full(expected.size + 2, 77, np.float32)
+    Patches(patch, merge, frames).look_up(images, table, memory[1:-1])
+    assert np.array_equal(memory, [77, *expected, 77])
+
+
+@pytest.mark.skipif(not kernels.native, reason="the C kernel is not built")
+@pytest.mark.parametrize(
+    ("table", "images", "outs", "shape"),
+    [
+        (3071, (1, 3, 4, 4), 192, (2, 2, 1)),
+        (3072, (3, 4, 4), 192, (2, 2, 1)),
+        (3072, (1, 3, 4, 6), 288, (2, 2, 1)),
+        (3072, (1, 3, 4, 4), 192, (2, 2, 2)),
+        (3072, (1, 3, 4, 4), 192, (0, 2, 1)),
+        (3072, (1, 3, 4, 4), 0, (2, 2, 0)),
+    ],
+)
+def test_the_native_patches_check_sizes_themselves(table, images, outs, shape):
+    arrays = bytes(table), np.zeros(images, np.uint8), bytearray(outs)
+    with pytest.raises(ValueError):
+        kernels.native.look_up_patches("portable", kernels.scratch.workspace, *arrays, *shape)
 
 
 def test_look_up_refuses_what_does_not_fit():

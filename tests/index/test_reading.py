@@ -38,6 +38,12 @@ def test_each_run_is_its_bytes_or_none(tmp_path, read, seed):
         reads = tuple(((first, second)[file].fileno(), at, length, crc) for at, _, length, crc, file in locators)
         assert read(reads, True) == expected
         assert read(reads, False) == [run or None for run in runs]
+        paths, open_files = [os.fsencode(tmp_path / name) for name in "01"], len(os.listdir("/dev/fd"))
+        for files in paths, (first.fileno(), paths[1]):
+            assert (
+                read(tuple((files[file], at, length, crc) for at, _, length, crc, file in locators), True) == expected
+            )
+        assert len(os.listdir("/dev/fd")) == open_files
 
 
 @pytest.mark.parametrize("length", [12_287, 12_288, 12_289, 150_528])
@@ -59,6 +65,9 @@ def test_impossible_runs_are_none_and_bad_arguments_raise(tmp_path, read):
         assert read(((descriptor, offset, length, 0),), False) == [None]
     os.close(descriptor)
     assert read(((-1, 0, 3, crc32c(b"abc")),), True) == [None]
-    for wrong in None, (3, 0, 3), ("3", 0, 3, 0):
+    os.mkfifo(tmp_path / "pipe")
+    for name in "absent", "pipe", ".":
+        assert read(((os.fsencode(tmp_path / name), 0, 3, 0),), False) == [None]
+    for wrong in None, (3, 0, 3), ("3", 0, 3, 0), (b"a\0b", 0, 3, 0):
         with pytest.raises((ValueError, TypeError)):
             read((wrong,), True)

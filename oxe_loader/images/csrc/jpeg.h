@@ -44,7 +44,8 @@ typedef struct {
 typedef struct {
     uint8_t lengths[1 << AC_BITS]; /* the steps', which the next look-up waits for, where they load soonest */
     Step steps[1 << AC_BITS];
-    int32_t stops[LONGEST_CODE + 1], starts[LONGEST_CODE + 1]; /* by length: past its last code, and code to symbol */
+    uint32_t stops[LONGEST_CODE]; /* for each length, the 16 bits that follow its last code */
+    int starts[LONGEST_CODE];     /* for each length, what turns a code into its symbol's place */
     uint8_t definition[LONGEST_CODE + 256];
     int size; /* of the definition; 0 if the table is not built */
 } Huffman;

@@ -70,10 +70,10 @@ static bool build(Huffman *table, int class, const uint8_t *definition) {
     memset(table->steps, 0, sizeof(Step) << width);
     uint8_t needs[1 << AC_BITS];
     for (int length = 1, code = 0, at = LONGEST_CODE; length <= LONGEST_CODE; length++, code *= 2) {
-        table->starts[length] = at - code;
-        table->stops[length] = code + definition[length - 1];
-        if (table->stops[length] >= 1 << length) return false; /* no code may be all ones */
-        for (; code < table->stops[length]; code++) {
+        int stop = code + definition[length - 1];
+        if (stop >= 1 << length) return false; /* no code may be all ones */
+        table->starts[length - 1] = at - code, table->stops[length - 1] = stop << (LONGEST_CODE - length);
+        for (; code < stop; code++) {
             int symbol = definition[at++], signs = symbol & 15 ? 2 : 1, needed = length + signs - 1;
             if (!is_symbol(class, symbol)) return false;
             for (int sign = 0; sign < signs && needed <= width; sign++) {
@@ -120,14 +120,13 @@ bool begin_scan(const Jpeg *jpeg, Huffman tables[2][2], uint8_t *codes, Scan *sc
     return true;
 }
 
-/* For a code that, with its sign, has more than `width` bits. */
-static __attribute__((noinline)) Step long_step(const Huffman *table, uint64_t bits, int width) {
-    for (int length = width; length <= LONGEST_CODE; length++) {
-        int code = (int)(bits >> (64 - length));
-        if (code < table->stops[length])
-            return step_of(code, length, table->definition[code + table->starts[length]], bits << length >> 63);
-    }
-    return (Step){.length = 1, .advance = DAMAGED, .first_advance = 1};
+/* For a code that is too long for the table of steps. */
+INLINE Step long_step(const Huffman *table, uint64_t bits, int width) {
+    int length = width;
+    for (int i = width - 1; i < LONGEST_CODE; i++) length += bits >> (64 - LONGEST_CODE) >= table->stops[i];
+    if (length > LONGEST_CODE) return (Step){.length = 1, .advance = DAMAGED, .first_advance = 1};
+    int code = (int)(bits >> (64 - length));
+    return step_of(code, length, table->definition[code + table->starts[length - 1]], bits << length >> 63);
 }
 
 INLINE uint16_t take(Scan *scan, unsigned length, uint16_t offset) {

@@ -118,6 +118,15 @@ void filter_wide(const int16_t *inputs, size_t stride, const float *weights, int
 /* Converts one image. Either side is three planes, or interleaved. */
 void look_up(const Kernel *, Table, const uint8_t *in, void *out, size_t pixels, bool from_planes, bool to_planes);
 
+/* A row for each square of `patch` pixels, which holds each channel `frames` times. The rows of `merge` by `merge`
+ * neighbouring squares follow each other. The sides are multiples of `patch * merge`. */
+typedef struct {
+    size_t height, width, patch, merge, frames;
+} Patches;
+
+/* Converts one image of three planes to values of 4 bytes, in patches. `band` holds `patch * merge` lines. */
+void look_up_patches(const Kernel *, Table, const uint8_t *in, Patches, uint8_t *band, uint8_t *out);
+
 enum { FORMAT_OTHER, FORMAT_JPEG, FORMAT_PNG };
 typedef struct {
     int format, height, width, channels, bits;

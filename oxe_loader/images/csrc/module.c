@@ -121,6 +121,40 @@ static PyObject *look_up_images(PyObject *Py_UNUSED(module), PyObject *args) {
     return good ? Py_NewRef(Py_None) : NULL;
 }
 
+static bool fit_patches(const Py_buffer *entries, const Py_buffer *images, const Py_buffer *outs, const int sizes[3]) {
+    bool good = entries->len == 3 * 256 * 4 && images->ndim == 4 && images->itemsize == 1 && images->shape[1] == 3;
+    for (int i = 0; i < 3; i++) good = good && is_side(sizes[i]);
+    for (int axis = 2; axis < 4; axis++)
+        good = good && is_side(images->shape[axis]) && images->shape[axis] % ((int64_t)sizes[0] * sizes[1]) == 0;
+    return (good && outs->len % (4 * sizes[2]) == 0 && outs->len / (4 * sizes[2]) == images->len) ||
+           refuse("the table, the images, the patches and the outs do not match");
+}
+
+static PyObject *look_up_in_patches(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Kernel *kernel;
+    Workspace *space;
+    PyObject *image_array, *result = NULL;
+    Py_buffer entries, images = {0}, outs;
+    int sizes[3];
+    if (!PyArg_ParseTuple(args, "O&O&y*Ow*iii", to_kernel, &kernel, to_workspace, &space, &entries, &image_array, &outs,
+                          sizes, sizes + 1, sizes + 2))
+        return NULL;
+    if (!PyObject_GetBuffer(image_array, &images, PyBUF_ND) && fit_patches(&entries, &images, &outs, sizes)) {
+        Patches shape = {images.shape[2], images.shape[3], sizes[0], sizes[1], sizes[2]};
+        uint8_t *band = reserve(&space->levels, 3 * 4 * shape.patch * shape.merge * shape.width);
+        PyThreadState *thread = PyEval_SaveThread();
+        for (Py_ssize_t at = 0; band && at < images.len; at += 3 * shape.height * shape.width)
+            look_up_patches(kernel, (Table){entries.buf, 4}, (uint8_t *)images.buf + at, shape, band,
+                            (uint8_t *)outs.buf + at * 4 * shape.frames);
+        PyEval_RestoreThread(thread);
+        result = band ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    }
+    PyBuffer_Release(&entries);
+    PyBuffer_Release(&images);
+    PyBuffer_Release(&outs);
+    return result;
+}
+
 static bool read_plane(PyObject *array, Py_buffer *view, Pixels *plane) {
     if (PyObject_GetBuffer(array, view, PyBUF_STRIDES)) return false;
     if (view->ndim != 2 || view->itemsize != 1 || !is_side(view->shape[0]) || !is_side(view->shape[1]) ||
@@ -224,6 +258,7 @@ static PyMethodDef methods[] = {
     {"png_data", png_data, METH_O, NULL},
     {"unfilter", unfilter, METH_VARARGS, NULL},
     {"look_up", look_up_images, METH_VARARGS, NULL},
+    {"look_up_patches", look_up_in_patches, METH_VARARGS, NULL},
     {"resize_planes", resize_planes, METH_VARARGS, NULL},
     {"render", render, METH_VARARGS, NULL},
     {0},

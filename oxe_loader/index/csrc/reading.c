@@ -1,22 +1,12 @@
 /* Reads and checksums many runs of bytes in one break from the GIL. reading.py describes it. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <fcntl.h>
 #include <stdbool.h>
 #include <sys/uio.h>
+#include <unistd.h>
 
-#if defined(__x86_64__)
-#include <nmmintrin.h>
-#define CRC_TARGET __attribute__((target("sse4.2")))
-#define CRC_AVAILABLE __builtin_cpu_supports("sse4.2")
-#define CRC_WORD _mm_crc32_u64
-#define CRC_BYTE _mm_crc32_u8
-#elif defined(__aarch64__) && defined(__ARM_FEATURE_CRC32) && !defined(__AARCH64EB__)
-#include <arm_acle.h>
-#define CRC_TARGET
-#define CRC_AVAILABLE 1
-#define CRC_WORD __crc32cd
-#define CRC_BYTE __crc32cb
-#endif
+#include "../../crc32c.h"
 
 #ifdef CRC_AVAILABLE
 #define GAP 64            /* neighbours in a record are a few bytes apart, and share a system call */
@@ -26,6 +16,7 @@
 
 typedef struct {
     int descriptor;
+    const char *path; /* of a file that is not open */
     unsigned long long offset;
     unsigned length, crc;
     char *data;
@@ -83,11 +74,29 @@ static int read_neighbours(Run *runs, Py_ssize_t count, bool check) {
     return joined;
 }
 
+/* Reads the runs that have the first one's path, and returns their number. */
+static Py_ssize_t open_and_read(Run *runs, Py_ssize_t count, bool check) {
+    int descriptor = open(runs->path, O_RDONLY | O_NONBLOCK | O_CLOEXEC); /* or a named pipe would block for ever */
+    Py_ssize_t own = 0;
+    while (own < count && runs[own].path == runs->path) runs[own++].descriptor = descriptor;
+    if (descriptor < 0) return own;
+    for (Py_ssize_t i = 0; i < own;) i += read_neighbours(runs + i, own - i, check);
+    close(descriptor);
+    return own;
+}
+
+static bool read_arguments(PyObject *read, Run *run) {
+    PyObject *file;
+    if (!PyTuple_Check(read)) return PyErr_SetString(PyExc_TypeError, "a read must be a tuple"), false;
+    if (!PyArg_ParseTuple(read, "OKII", &file, &run->offset, &run->length, &run->crc)) return false;
+    run->descriptor = -1;
+    return PyBytes_Check(file) ? PyArg_Parse(file, "y", &run->path) : PyArg_Parse(file, "i", &run->descriptor);
+}
+
 static bool prepare(Run *runs, PyObject *reads, PyObject *values) {
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(values); i++) {
         Run *run = runs + i;
-        PyObject *read = PyTuple_GET_ITEM(reads, i);
-        if (!PyArg_Parse(read, "(iKII)", &run->descriptor, &run->offset, &run->length, &run->crc)) return false;
+        if (!read_arguments(PyTuple_GET_ITEM(reads, i), run)) return false;
         bool wanted = run->length && run->length <= LONGEST;
         PyObject *value = wanted ? PyBytes_FromStringAndSize(NULL, run->length) : Py_NewRef(Py_None);
         if (!value) return false;
@@ -108,7 +117,8 @@ static PyObject *read_many(PyObject *Py_UNUSED(module), PyObject *args) {
     if (values) {
         PyObject_GC_UnTrack(values); /* no other thread may find bytes that are still being filled */
         PyThreadState *thread = PyEval_SaveThread();
-        for (Py_ssize_t i = 0; i < count;) i += read_neighbours(runs + i, count - i, check);
+        for (Py_ssize_t i = 0; i < count;)
+            i += runs[i].path ? open_and_read(runs + i, count - i, check) : read_neighbours(runs + i, count - i, check);
         PyEval_RestoreThread(thread);
         PyObject_GC_Track(values);
         for (Py_ssize_t i = 0; i < count; i++)

@@ -4,6 +4,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "../../../crc32c.h"
+
 #define WORTH_RELEASING_GIL 65536 /* bytes; below this, getting the lock back costs more than the loop */
 
 static const char OVERRUN[] = "a field runs past the end of its message";
@@ -216,20 +218,6 @@ static PyObject *decode_varints(PyObject *self, PyObject *argument) {
 }
 
 /* ---- CRC-32C of many runs. Without the instruction, Python uses the crc32c package instead. ---- */
-
-#if defined(__x86_64__) && defined(__GNUC__)
-#include <nmmintrin.h>
-#define CRC_TARGET __attribute__((target("sse4.2")))
-#define CRC_AVAILABLE __builtin_cpu_supports("sse4.2")
-#define CRC_WORD _mm_crc32_u64
-#define CRC_BYTE _mm_crc32_u8
-#elif defined(__aarch64__) && defined(__ARM_FEATURE_CRC32) && !defined(__AARCH64EB__)
-#include <arm_acle.h>
-#define CRC_TARGET
-#define CRC_AVAILABLE 1
-#define CRC_WORD __crc32cd
-#define CRC_BYTE __crc32cb
-#endif
 
 #ifdef CRC_AVAILABLE
 #define LANES 3 /* the instruction takes three cycles, and one can start in each */
