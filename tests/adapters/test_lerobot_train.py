@@ -6,11 +6,13 @@ import re
 import socket
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
+if find_spec("lerobot"):  # else this file's collection alone would take the hub from other tests
+    os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
 pytest.importorskip("lerobot.configs.train", reason="lerobot is not installed")
 
 import torch

@@ -6,12 +6,14 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-os.environ.update(HF_HUB_OFFLINE="1", JAX_PLATFORMS="cpu", WANDB_MODE="disabled")
+if find_spec("openpi"):  # else this file's collection alone would take the hub from other tests
+    os.environ.update(HF_HUB_OFFLINE="1", JAX_PLATFORMS="cpu", WANDB_MODE="disabled")
 pytest.importorskip("openpi", reason="openpi is not installed")
 
 import openpi

@@ -89,6 +89,9 @@ class Run:
 
     def fail(self):
         self.resume()  # so that no worker has made the batch already
+        if self.ranks > 1 and not self.expected()[0]:  # only rank 0 will ask, and real ranks enter an epoch together
+            self.step()
+            self.resume()
         self.begin()
         self.collate.file.symlink_to(str(self.expected()[0][0]))
         with pytest.raises((RuntimeError, ZeroDivisionError)):
