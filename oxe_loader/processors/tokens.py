@@ -34,8 +34,10 @@ class PromptCache:
 def tokenize(tokenizer: Any, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
     if not getattr(tokenizer, "is_fast", False):
         raise NoFastPath("its tokenizer is not a fast one")
-    only_ids = {"return_attention_mask": False, "return_token_type_ids": False}
-    return tokenizer(texts, add_special_tokens=add_special_tokens, **only_ids)["input_ids"]
+    tokenizer("a")  # takes an earlier call's truncation and padding off the backend, which alone is twice as quick
+    backend = tokenizer.backend_tokenizer
+    encode = getattr(backend, "encode_batch_fast", backend.encode_batch)  # since tokenizers 0.20; it keeps no offsets
+    return [one.ids for one in encode(texts, add_special_tokens=add_special_tokens)]
 
 
 class TokenRows:

@@ -61,13 +61,17 @@ INLINE __m512i look_up_words(const __m512i table[8], __m512i levels) {
 }
 
 OUTLINE size_t look_up_plane(Table table, const uint8_t *in, uint8_t *out, size_t count) {
-    uint16_t words[2][256] = {{0}}; /* each entry's low and high half */
-    for (size_t i = 0; i < 256 * table.item_size / 2; i++) {
-        bool wide = table.item_size == 4;
-        memcpy(&words[wide & i][i >> wide], table.entries + 2 * i, 2);
+    const Vector evens = {0,  2,  4,  6,  8,  10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                          32, 34, 36, 38, 40, 42, 44, 46, 48, 50, 52, 54, 56, 58, 60, 62};
+    __m512i low[8], high[8]; /* each entry's halves */
+    UNROLLED for (int i = 0; i < 8; i++) {
+        const uint8_t *entries = table.entries + i * LANES * table.item_size;
+        __m512i first = low[i] = high[i] = _mm512_loadu_si512(entries);
+        if (table.item_size == 2) continue;
+        __m512i second = _mm512_loadu_si512(entries + 64);
+        low[i] = _mm512_permutex2var_epi16(first, (__m512i)evens, second);
+        high[i] = _mm512_permutex2var_epi16(first, (__m512i)(evens + 1), second);
     }
-    __m512i low[8], high[8];
-    memcpy(low, words[0], sizeof low), memcpy(high, words[1], sizeof high);
     const __m512i unzipped = _mm512_set_epi64(7, 3, 6, 2, 5, 1, 4, 0); /* zipping works within groups */
     size_t done = 0;
     for (; done + LANES <= count; done += LANES, out += LANES * table.item_size) {

@@ -11,8 +11,7 @@ INLINE void copy_entry(const uint8_t *table, size_t entry, uint8_t *out, size_t 
 
 INLINE void look_up_one_plane(const Kernel *kernel, const uint8_t *restrict table, const uint8_t *restrict in,
                               uint8_t *restrict out, size_t pixels, size_t size) {
-    bool is_long = kernel->look_up_plane && pixels >= 1024; /* loading the registers takes a while */
-    size_t done = is_long ? kernel->look_up_plane((Table){table, size}, in, out, pixels) : 0;
+    size_t done = kernel->look_up_plane ? kernel->look_up_plane((Table){table, size}, in, out, pixels) : 0;
     _Pragma("GCC unroll 8") for (size_t i = done; i < pixels; i++) copy_entry(table, in[i], out, i, size);
 }
 
