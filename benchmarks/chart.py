@@ -14,7 +14,7 @@ from benchmarks.workloads import WORKLOADS
 PANELS = ("processor", "openvla", "main", "history", "vga", "png", "av1", "parquet")
 OURS, PEER, FLOOR = "#1f6feb", "#8c959f", "#d0d7de"
 BARS = {
-    "floor": ("decoding alone", FLOOR),
+    "floor": ("library's decoding alone", FLOOR),
     "ours": ("oxe_loader", OURS),
     "ours-loader": ("oxe_loader, batched", OURS),
     "ours-processed": ("oxe_loader, with processor", OURS),

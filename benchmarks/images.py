@@ -1,8 +1,8 @@
-"""CPU time for each sample's images against the decoder alone, and how far video's pixels are from FFmpeg's.
+"""CPU time for each sample's images against a library's decoder alone, and how far video's pixels are from FFmpeg's.
 
     python -m benchmarks.images --work DIR
 
-It needs no peer and takes about a minute. Each figure is the median of several turns, taken in rotation.
+It needs no peer and takes about two minutes. Each figure is the median of several turns, taken in rotation.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ import numpy as np
 from benchmarks import corpora
 from benchmarks.contenders import BATCH, CHUNK, IMAGE_SIZE, floor
 from benchmarks.gil import gil_share
-from oxe_loader import BlockOrder, FrameCache, FrameStream, ImageOptions
+from oxe_loader import Augmentation, BlockOrder, FrameCache, FrameStream, ImageOptions
 from oxe_loader.images import Renderer
 
 TURNS = 5
@@ -55,6 +55,13 @@ def _jpeg_decoder(work: Path, name: str, images: int) -> Work:
     return lambda: sum(itertools.islice(samples, 600))
 
 
+def _our_jpeg_decoder(work: Path, name: str) -> Work:
+    """Whole images to RGB arrays, as the library gives them."""
+    files = [path.read_bytes() for path in sorted((_root(work, name).parent / "images").iterdir())]
+    decode = Renderer(None).decode
+    return lambda: sum(1 for _ in map(decode, itertools.islice(itertools.cycle(files), 1200)))
+
+
 def _video_decoder(work: Path, shuffled: bool) -> Work:
     with av.open(str(next(_root(work, "av1").rglob("*.mp4")))) as container:
         packets = [packet for packet in container.demux(video=0) if packet.size]
@@ -79,15 +86,16 @@ def _microseconds(work: Work) -> float:
     return (time.process_time() - begin) / samples * 1e6
 
 
-def _compare(title: str, decoder: Work, streams: dict[str, FrameStream]) -> None:
-    works = {"decoder alone": decoder, **{name: partial(_whole_pass, stream) for name, stream in streams.items()}}
+def _compare(title: str, decoder: Work, ways: dict[str, FrameStream | Work]) -> None:
+    works = {"library alone": decoder}
+    works |= {name: way if callable(way) else partial(_whole_pass, way) for name, way in ways.items()}
     for work in works.values():
         work()
     turns: dict[str, list[float]] = {name: [] for name in works}
     shares: dict[str, list[float]] = {name: [] for name in works}
     for _, (name, work) in itertools.product(range(TURNS), works.items()):
         shares[name].append(gil_share(lambda: turns[name].append(_microseconds(work)))["share"])  # noqa: B023
-    alone = statistics.median(turns["decoder alone"])
+    alone = statistics.median(turns["library alone"])
     for name in works:
         spent, held = statistics.median(turns[name]), statistics.mean(shares[name])
         print(f"| {title}: {name} | {spent:,.0f} | {alone / spent:.0%} | {held:.1%} |", flush=True)
@@ -112,11 +120,18 @@ def main() -> None:
     logging.disable(logging.WARNING)
     stream, blocks = partial(_stream, work), BlockOrder(shuffle_buffer_size=512)
     floats = {name: stream("main", images=ImageOptions(dtype=name, mean=0.5)) for name in ("float32", "bfloat16")}
-    print("| Work | CPU microseconds a sample | Share of the decoder's rate | GIL |\n|---|--:|--:|--:|")
-    _compare("256x256 JPEG", _jpeg_decoder(work, "main", 1), {"uint8": stream("main"), **floats})
+    print("| Work | CPU microseconds a sample | Share of the library's rate | GIL |\n|---|--:|--:|--:|")
+    ways = {"our decoder alone": _our_jpeg_decoder(work, "main"), "uint8": stream("main"), **floats}
+    _compare("256x256 JPEG", _jpeg_decoder(work, "main", 1), ways)
     past = partial(stream, "main", history=3, split="train[:25%]")
     _compare("3 past frames", _jpeg_decoder(work, "main", 4), {"shuffled": past(), "blocks": past(order=blocks)})
-    _compare("640x480 JPEG", _jpeg_decoder(work, "vga", 1), {"uint8": stream("vga")})
+    ways = {
+        "our decoder alone": _our_jpeg_decoder(work, "vga"),
+        "uint8": stream("vga"),
+        "a crop of half the area": stream("vga", augment=Augmentation(crop_scale=(0.5, 0.5))),
+        "scaled_decode": stream("vga", images=ImageOptions(scaled_decode=True)),
+    }
+    _compare("640x480 JPEG", _jpeg_decoder(work, "vga", 1), ways)
     _compare("AV1 from key frames", _video_decoder(work, True), {"shuffled": stream("av1")})
     ways = {"blocks": stream("av1", order=blocks), "cached": stream("av1", frame_cache=FrameCache(work / "frames"))}
     _compare("AV1 in order", _video_decoder(work, False), ways)

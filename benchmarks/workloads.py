@@ -212,7 +212,7 @@ LABELS = {
     "spatialvla-no-goal": "SpatialVLA without its goal image",
     "tfdata": "tuned tf.data",
     "tfdata-stock": "tuned tf.data with TensorFlow's own resize",
-    "floor": "floor: decoding alone",
+    "floor": "floor: a library's decoding alone",
     "lerobot": "LeRobotDataset",
     "lerobot-plain": "LeRobotDataset: no resize or augmentation",
     "bare-torch": "bare import of torch",
