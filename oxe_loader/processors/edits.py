@@ -50,7 +50,7 @@ class Snapshot:
     """Everything that can be reached from a processor. Raises `NoFastPath` where that holds unknown code."""
 
     def __init__(self, processor: Any) -> None:
-        self._processor = processor
+        self.processor = processor
         self._seen: set[int] = set()
         self._classes: set[type] = set()
         self._containers: list[Collection[Any]] = []  # live views, whose entries are compared by identity
@@ -65,18 +65,11 @@ class Snapshot:
     def matches(self, processor: Any) -> bool:
         entries = self._read_entries()
         return (
-            processor is self._processor
+            processor is self.processor
             and len(entries) == len(self._entries)
             and all(map(operator.is_, entries, self._entries))
             and self._read_values() == self._values
         )
-
-    def seems_unchanged(self) -> bool:
-        """`matches` at half the cost, for use between items: an entry may have been swapped for an equal one."""
-        try:
-            return self._read_entries() == self._entries and self._read_values() == self._values
-        except (ValueError, RuntimeError):  # an array or a tensor was swapped
-            return False
 
     def _read_entries(self) -> list[Any]:
         entries: list[Any] = functools.reduce(operator.iadd, self._containers, [*map(type, self._objects)])

@@ -131,7 +131,7 @@ class FastPath:
         """The items of the last call, up to the moment when the caller changes the processor."""
         state = self._state
         for row in range(len(outputs.tokens.lengths)):
-            if row and (state is None or not state[0].seems_unchanged()):
+            if row and (state is None or not state[0].matches(state[0].processor)):
                 return
             yield outputs.item(row)
 

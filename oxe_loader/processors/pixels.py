@@ -48,7 +48,8 @@ class PatchTable:
     """The same for a processor that cuts images into patches."""
 
     def __init__(self, images: np.ndarray, real: torch.Tensor, grid: list[int], patch: int, merge: int) -> None:
-        resized = (grid[1] * patch, grid[2] * patch)
+        self._channels = 1 if images.shape[1] == 3 else 3
+        images, resized = np.moveaxis(images, self._channels, 1), (grid[1] * patch, grid[2] * patch)
         if images.shape[2:] != resized:
             raise resizing_error(images.shape[2:], resized)
         self._patches, self._row = Patches(patch, merge, real.shape[1] // (3 * patch * patch)), real.shape[1]
@@ -56,9 +57,9 @@ class PatchTable:
         self._table, self._buffers = PixelTable(patches, real.reshape(patches.shape)).table, BufferPool()
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        """float32 (samples, patches, values) of uint8 (samples, images, 3, H, W)."""
+        """float32 (samples, patches, values) of uint8 (samples, images, 3, H, W), or of channels last."""
         out = self._buffers((len(images), images[0].size * self._patches.frames // self._row, self._row), np.float32)
-        self._patches.look_up(images.reshape(-1, *images.shape[2:]), self._table, out)
+        self._patches.look_up(np.moveaxis(images.reshape(-1, *images.shape[2:]), self._channels, 1), self._table, out)
         return out
 
 

@@ -166,7 +166,8 @@ def _lower_case(instruction: str) -> str:
 
 
 def _pil_images(windows: list[np.ndarray]) -> list[Image.Image]:
-    return [Image.merge("RGB", [Image.fromarray(plane) for plane in one]) for window in windows for one in window]
+    planar = [one if len(one) == 3 else np.moveaxis(one, 2, 0) for window in windows for one in window]
+    return [Image.merge("RGB", [Image.fromarray(plane) for plane in one]) for one in planar]
 
 
 def _targets(labels: Any) -> int:

@@ -118,6 +118,16 @@ def test_damage_outside_the_crop_is_still_found(decoder):
         assert not outs.any() and "the JPEG cannot be decoded" in failures[0]
 
 
+def test_a_damaged_size_sets_no_memory_aside(decoder):
+    huge = jpegs.edited(
+        PLAIN, lambda found: [(m, b[:1] + b"\x10\0\x10\0" + b[5:] if m == 0xC0 else b) for m, b in found]
+    )
+    asked = []
+    arguments = (huge,), np.zeros((1, 3, 8, 8), np.uint8), None, None, None, (True, False, False, False, 2**26)
+    kernels.native.render(decoder, kernels.scratch.workspace, (lambda *given: asked.append(1), None), *arguments)
+    assert asked, "the kernel began to decode it"
+
+
 def test_kept_frames_are_the_librarys(kernel):
     renderer = Renderer((24, 24))
     assert np.array_equal(renderer.decode(PLAIN), simplejpeg.decode_jpeg(PLAIN, fastdct=True))

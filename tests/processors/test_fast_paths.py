@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import equality, real_processors
 from benchmarks.equality import SIZE, exactly, without_fast_path
-from oxe_loader import FrameDataset, OpenXIterableDataset, Replace, TransformersProcessor, make_dataloader
+from oxe_loader import FrameDataset, ImageOptions, OpenXIterableDataset, Replace, TransformersProcessor, make_dataloader
 from oxe_loader.compat.openvla import RLDSDataset
 from oxe_loader.processors import edits, fast_path, pixels, tokens
 from tests.processors import stand_ins
@@ -106,6 +106,17 @@ def test_whole_batches_are_equal_and_stay_as_they_are(root, kind, workers, caplo
     assert not refusals(caplog)
 
 
+@pytest.mark.parametrize("kind", ["spatialvla", "paligemma", "llava", "qwen"])
+def test_channels_last_changes_no_item(root, kind, caplog):
+    processor = MAKERS[kind](None, SIZE)
+    fast, real = (
+        FrameDataset(root, "a", image_size=SIZE, processor=one, images=ImageOptions(channels_last=last))
+        for one, last in ((processor, True), (without_fast_path(processor), False))
+    )
+    assert exactly(list(itertools.islice(fast, 70))) == exactly(list(itertools.islice(real, 70)))
+    assert not refusals(caplog)
+
+
 def test_pixels_are_made_on_the_decoding_threads(root, tables):
     items = iter(dataset_of(root, stand_ins.openvla(None, SIZE), threads=1))
     list(itertools.islice(items, 200))
@@ -152,6 +163,11 @@ def _patch_the_image_processor(processor, _):
 
 CHANGES = {
     "mean": ("llava", _set("image_processor.image_mean", [0.1, 0.2, 0.3]), False),
+    "an equal number of another type": (
+        "spatialvla",
+        _set("image_processor.rescale_factor", np.float16(1 / 255)),
+        False,
+    ),
     "image tokens": ("paligemma", _set("image_seq_length", 3), False),
     "a new token": ("qwen", lambda processor, _: processor.tokenizer.add_tokens(["t the"]), False),
     "a word as a token": ("llava", lambda processor, _: processor.tokenizer.add_tokens(["p"]), False),

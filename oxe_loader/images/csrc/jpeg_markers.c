@@ -69,6 +69,11 @@ static bool read_segment(int marker, const uint8_t *at, int size, Jpeg *jpeg, Se
     }
 }
 
+/* A block takes at least two bits. Without this, a damaged size would have memory set aside for nothing. */
+static bool can_hold_luma(const Jpeg *jpeg) {
+    return (int64_t)jpeg->height * jpeg->width / 64 <= 4 * (int64_t)(jpeg->end - jpeg->data);
+}
+
 bool read_jpeg(const uint8_t *data, size_t size, Jpeg *jpeg) {
     Seen seen = {0};
     *jpeg = (Jpeg){.end = data + size};
@@ -77,7 +82,7 @@ bool read_jpeg(const uint8_t *data, size_t size, Jpeg *jpeg) {
         int marker = at[1], length = big16(at + 2);
         if (length < 2 || length > jpeg->end - at - 2 || !read_segment(marker, at + 4, length - 2, jpeg, &seen)) break;
         jpeg->data = at += 2 + length;
-        if (marker == SCAN) return true;
+        if (marker == SCAN) return can_hold_luma(jpeg);
     }
     return false;
 }
