@@ -136,8 +136,8 @@ class _Shortcut:
             return None
         # A tensor, as in the real call: NumPy's and torch's arithmetic may round differently at a bin's edge.
         tokens = self._processor.action_tokenizer(torch.from_numpy(inputs.actions.reshape(-1, inputs.actions.shape[2])))
-        ids = np.array([self._added_ids[token] for token in tokens.ravel().tolist()]).reshape(len(pixels), -1)
-        answers = np.pad(ids, ((0, 0), (0, 1)), constant_values=self._end)
+        ids = np.fromiter(map(self._added_ids.__getitem__, tokens.ravel().tolist()), np.int64).reshape(len(pixels), -1)
+        answers = np.concatenate([ids, np.full((len(ids), 1), self._end)], axis=1)
         prompts = TokenRows.of(input_ids=self._prompts(inputs.texts))
         for key, value in (("labels", IGNORED_LABEL), ("token_type_ids", 0), ("attention_mask", 1)):
             prompts.values[key] = np.full(prompts.starts[-1], value)
