@@ -123,8 +123,10 @@ def main() -> None:
     print("| Work | CPU microseconds a sample | Share of the library's rate | GIL |\n|---|--:|--:|--:|")
     ways = {"our decoder alone": _our_jpeg_decoder(work, "main"), "uint8": stream("main"), **floats}
     _compare("256x256 JPEG", _jpeg_decoder(work, "main", 1), ways)
-    past = partial(stream, "main", history=3, split="train[:25%]")
-    _compare("3 past frames", _jpeg_decoder(work, "main", 4), {"shuffled": past(), "blocks": past(order=blocks)})
+    for history in 3, 7:
+        past = partial(stream, "main", history=history, split="train[:25%]")
+        ways = {"shuffled": past(), "blocks": past(order=blocks)}
+        _compare(f"{history} past frames", _jpeg_decoder(work, "main", history + 1), ways)
     ways = {
         "our decoder alone": _our_jpeg_decoder(work, "vga"),
         "uint8": stream("vga"),

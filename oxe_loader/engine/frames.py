@@ -35,6 +35,7 @@ _NEIGHBOUR_ROWS = 512  # on each side of a miss, searched for frames with its ke
 _MEASURED_RUNS, _MEASURED_ROWS = 16, 64  # few places, as each may cost a read of the index
 _FAR_APART = 4  # frames decoded for one, on average; about a key frame every 8
 _FILLED_AT_ONCE = 2**13
+_QUICKER_TO_DECODE = 4  # times, up to which a JPEG is decoded for each sample that shows it
 
 
 class FrameReader:
@@ -173,7 +174,7 @@ class FrameReaders:
             self.by_member.append({})
             for view_number, view in enumerate(planner.views):
                 for channel in view.channels(member):
-                    is_shared = in_blocks and view.slots > 1 and channel.feature.kind == "image"
+                    is_shared = in_blocks and _is_worth_sharing(view, channel)
                     is_kept = view.group != "depth" and (is_shared or settings.frame_cache)
                     is_packed = channel.feature.encoding == "video" or member.source.shares_runs(channel.key)
                     if is_packed or (is_kept and not channel.in_index):
@@ -238,6 +239,13 @@ class FrameReaders:
                 "or prune it with `oxe-loader cache`."
             )
         _log.log(logging.WARNING if lacking > 0.01 * total else logging.INFO, "%s", message)
+
+
+def _is_worth_sharing(view: View, channel: Channel) -> bool:
+    """A frame that will be cropped is kept whole, and fetching it costs half as much as the kernel's decoding."""
+    is_quick = channel.feature.encoding == "jpeg" and kernel.kernel_name() in kernel.WITH_JPEG_DECODER
+    decoded_again = _QUICKER_TO_DECODE if is_quick and view.augmentation else 1
+    return channel.feature.kind == "image" and view.slots > decoded_again
 
 
 def _by_run(locators: Sequence[Locator]) -> list[list[Locator]]:

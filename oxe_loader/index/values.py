@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -121,12 +122,10 @@ class Values:
 
     def read_local(self, key: str, locators: Sequence[Locator]) -> list[Any | DataError]:
         """`read`, for locators of a local folder of which none is empty. Reads and checksums run without the GIL."""
-        runs: list[Any]
-        try:
+        runs: list[Any] = [None]
+        with contextlib.suppress(OSError, ValueError, DataError):
             files, _held = self._local_files({locator[4] for locator in locators})
             runs = read_many([(files[file], offset, length, crc) for offset, _, length, crc, file in locators])
-        except (OSError, ValueError, DataError):
-            runs = [None]
         if None in runs:
             return self.read(key, locators)  # which tries again, and names the cause
         notes = self._notes

@@ -144,7 +144,7 @@ def test_block_order_s_memory_is_bounded(long_gop, caplog, max_gb):
 @pytest.mark.parametrize("fit", ["stretch", "letterbox"])
 def test_block_order_decodes_a_shared_jpeg_once_and_changes_no_image(tmp_path, monkeypatch, augment, fit):
     write_toy(tmp_path, "toy", lengths=(12,) * 4, image_format="jpeg")
-    options = {"history": 3, "augment": augment, "image_size": 20, "images": ImageOptions(fit=fit), "threads": 1}
+    options = {"history": 4, "augment": augment, "image_size": 20, "images": ImageOptions(fit=fit), "threads": 1}
     unheld, held = (stream(tmp_path, "toy", order=BlockOrder(shuffle_buffer_size=24), **options) for _ in range(2))
     monkeypatch.setattr(unheld.engine.pipeline._readers, "of", lambda *_: None)  # straight from the bytes
     expected, decoded, decode, render = (
@@ -162,6 +162,14 @@ def test_block_order_decodes_a_shared_jpeg_once_and_changes_no_image(tmp_path, m
     monkeypatch.setattr(renderer.Renderer, "render", count_encoded)
     assert_same(by_frame(held.batches(4)), expected)
     assert len(decoded) == 48
+
+
+def test_block_order_keeps_no_jpeg_that_is_quicker_to_decode_again(tmp_path):
+    write_toy(tmp_path, "toy", lengths=(12,) * 4, image_format="jpeg")
+    frames = stream(tmp_path, "toy", order=BlockOrder(shuffle_buffer_size=24), history=3, augment=True, image_size=20)
+    assert len(by_frame(frames.batches(4))) == 48
+    is_quick = renderer.kernel.kernel_name() in renderer.kernel.WITH_JPEG_DECODER
+    assert bool(frames.engine.pipeline._readers.by_member[0]) != is_quick
 
 
 def test_block_order_decodes_depth_video_once_too(shared, tmp_path, monkeypatch):

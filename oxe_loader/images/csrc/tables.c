@@ -54,7 +54,10 @@ void look_up_patches(const Kernel *kernel, Table table, const uint8_t *in, Patch
                 const uint8_t *corner = band + square / merge * patch * stride + 4 * left + square % merge * line;
                 for (size_t c = 0; c < 3; c++, corner += pixels * 4)
                     for (size_t frame = 0; frame < shape.frames; frame++)
-                        for (size_t y = 0; y < patch; y++, out += line) copy_line(out, corner + y * stride, line);
+                        for (size_t y = 0; y < patch; y++, out += line) {
+                            __builtin_prefetch((const void *)((uintptr_t)out + 4096), 1); /* it never faults */
+                            copy_line(out, corner + y * stride, line);
+                        }
             }
     }
 }
