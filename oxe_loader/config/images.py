@@ -111,7 +111,7 @@ class ImageOptions:
     depth: Sequence[str] = ()  # depth cameras, by role or raw key
     depth_resize: Literal["nearest", "bilinear"] = "nearest"  # nearest invents no distances at edges
     goal: Literal["last", "uniform"] | None = None  # the episode's last frame, or a later one drawn at random
-    scaled_decode: bool = False  # decode large JPEGs at a fraction of their size: faster, and slightly different
+    scaled_decode: bool = False  # decode large JPEGs at a fraction of their size, with slightly different pixels
     channels_last: bool = False  # (H, W, 3) in place of (3, H, W)
     dtype: Any = (
         "uint8"  # or "float32", "float16", "bfloat16", by name or as NumPy's or torch's: (x / 255 - mean) / std

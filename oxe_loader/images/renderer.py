@@ -28,7 +28,7 @@ class Renderer:
     """Holds options only, so it can be pickled, shared by threads and carried over a fork.
 
     `size` is (height, width), or None to demand that images already have the size of `outs`. `scaled_decode` lets
-    the JPEG decoder shrink large frames by 2, 4 or 8 first, which is faster and slightly changes the pixels.
+    libjpeg shrink large frames by 2, 4 or 8 first, which slightly changes the pixels.
     With a `table`, as `look_up` takes it, `outs` has the table's dtype and gets its values in place of grey levels.
     """
 

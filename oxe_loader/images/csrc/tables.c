@@ -42,7 +42,8 @@ INLINE void copy_line(uint8_t *restrict out, const uint8_t *restrict in, size_t 
     if (size > 64) memcpy(out + 32, in + 32, size - 64);
 }
 
-void look_up_patches(const Kernel *kernel, Table table, const uint8_t *in, Patches shape, uint8_t *band, uint8_t *out) {
+void look_up_patches(const Kernel *kernel, Table table, const uint8_t *in, Patches shape, uint8_t *band,
+                     uint8_t *out) {
     const size_t patch = shape.patch, merge = shape.merge, side = patch * merge, pixels = side * shape.width;
     const size_t line = 4 * patch, stride = 4 * shape.width;
     for (size_t top = 0; top < shape.height; top += side) {
