@@ -12,6 +12,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from oxe_loader.compat.deferred import DeferredModule
+from oxe_loader.processors.syntax import describe, is_docstring
 
 # What we stand in for, below `prismatic/vla/datasets/rlds`: whole files, or some functions of a file.
 _PIPELINE = {
@@ -65,19 +66,10 @@ def _is_type(value: Any) -> bool:
 
 
 def _digest(parts: list[Any]) -> str:
-    return hashlib.sha256(_describe(parts).encode()).hexdigest()[:12]
-
-
-def _describe(node: Any) -> str:
-    """Without docstrings and prints, which change no value, and the empty fields that newer Pythons add."""
-    if isinstance(node, list):
-        return f"[{','.join(_describe(one) for one in node if not _has_no_effect(one))}]"
-    if not isinstance(node, ast.AST):
-        return ascii(node)
-    fields = (f"{name}={_describe(value)}" for name, value in ast.iter_fields(node) if value not in (None, []))
-    return f"{type(node).__name__}({';'.join(fields)})"
+    return hashlib.sha256(describe(parts, _has_no_effect).encode()).hexdigest()[:12]
 
 
 def _has_no_effect(node: Any) -> bool:
+    """A docstring or a print, which changes no value."""
     value = node.value if isinstance(node, ast.Expr) else None
-    return isinstance(value, ast.Constant) or (isinstance(value, ast.Call) and getattr(value.func, "id", "") == "print")
+    return is_docstring(node) or (isinstance(value, ast.Call) and getattr(value.func, "id", "") == "print")

@@ -137,13 +137,7 @@ def make_interleaved_dataset(
         length = whole_number("subsample_length", steps["subsample_length"], 1)
         pairs = zip(members, engine.members, strict=True)
         engine = Engine(root, [_subsampled(*pair, length) for pair in pairs], settings)
-    dataset = ForkDataset(
-        added.stream(engine),
-        [kwargs["name"] for kwargs in dicts],
-        language=shared(dicts, "language_key", bool),
-        batch_size=None if batch_size is None else whole_number("batch_size", batch_size, 1),
-        convert=convert,
-    )
+    dataset = added.dataset(engine, dicts, batch_size, convert)
     statistics = (_statistics(member, settings.proprio) for member in engine.members)
     dataset.dataset_statistics = dict(zip(dataset.names, statistics, strict=True))
     return dataset

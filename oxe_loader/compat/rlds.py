@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from oxe_loader.compat.dataset import ForkDataset, Trajectories, stream_over
+from oxe_loader.compat.dataset import Convert, ForkDataset, Trajectories, stream_over
 from oxe_loader.compat.descendants import open_engine
 from oxe_loader.compat.forks import block_order, choose_fork
 from oxe_loader.compat.frames import as_arrays, fork_statistics
@@ -22,7 +22,6 @@ from oxe_loader.config.settings import Settings
 from oxe_loader.engine.engine import Engine
 from oxe_loader.integrations.torch.ranks import TorchRanks
 from oxe_loader.storage import Storage
-from oxe_loader.stream.frame_stream import FrameStream
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +48,16 @@ class StreamOptions:
             storage=self.storage,
         )
 
-    def stream(self, engine: Engine) -> FrameStream:
-        return stream_over(engine, TorchRanks(self.rank, self.world_size, self.process_group), self.threads)
+    def dataset(
+        self, engine: Engine, dicts: DatasetKwargs, batch_size: int | None, convert: Convert | None
+    ) -> ForkDataset:
+        return ForkDataset(
+            stream_over(engine, TorchRanks(self.rank, self.world_size, self.process_group), self.threads),
+            [kwargs["name"] for kwargs in dicts],
+            language=shared(dicts, "language_key", bool),
+            batch_size=None if batch_size is None else whole_number("batch_size", batch_size, 1),
+            convert=convert,
+        )
 
 
 def make_interleaved_dataset(
@@ -84,13 +91,7 @@ def make_interleaved_dataset(
     root, members = members_of(dicts, weights, chosen.rules)
     engine, convert = open_engine(chosen, root, members, settings, Engine if train else ValidationEngine)
     check_masks(engine, dicts)
-    dataset = ForkDataset(
-        added.stream(engine),
-        [kwargs["name"] for kwargs in dicts],
-        language=shared(dicts, "language_key", bool),
-        batch_size=None if batch_size is None else whole_number("batch_size", batch_size, 1),
-        convert=convert,
-    )
+    dataset = added.dataset(engine, dicts, batch_size, convert)
     dataset.dataset_statistics = {
         name: as_arrays(fork_statistics(member, settings.proprio))
         for name, member in zip(dataset.names, engine.members, strict=True)

@@ -243,7 +243,7 @@ class FrameReaders:
 
 def _is_worth_sharing(view: View, channel: Channel) -> bool:
     """A frame that will be cropped is kept whole, and fetching it costs half as much as the kernel's decoding."""
-    is_quick = channel.feature.encoding == "jpeg" and kernel.kernel_name() in kernel.WITH_JPEG_DECODER
+    is_quick = channel.feature.encoding == "jpeg" and kernel.decodes_jpeg()
     decoded_again = _QUICKER_TO_DECODE if is_quick and view.augmentation else 1
     return channel.feature.kind == "image" and view.slots > decoded_again
 

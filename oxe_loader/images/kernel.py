@@ -39,6 +39,10 @@ def kernel_name() -> str:
     return kernel_names()[-1]
 
 
+def decodes_jpeg() -> bool:
+    return kernel_name() in WITH_JPEG_DECODER
+
+
 class _Scratch(threading.local):
     def __init__(self) -> None:
         self.workspace = native.new_workspace() if native else None

@@ -112,7 +112,7 @@ class Renderer:
 
     def _is_quicker_in_kernel(self, image: codecs.StoredImage) -> bool:
         is_jpeg = not codecs.is_decoded(image) and codecs.is_jpeg(codecs.encoded_bytes(image))
-        return is_jpeg and kernel.kernel_name() in kernel.WITH_JPEG_DECODER and not self.scaled_decode
+        return is_jpeg and kernel.decodes_jpeg() and not self.scaled_decode
 
     def _size_of(self, outs: np.ndarray, count: int) -> tuple[int, int]:
         shape: tuple[int, ...] = getattr(outs, "shape", ())

@@ -19,22 +19,24 @@ from typing import Any
 
 import numpy as np
 
+from oxe_loader.processors.syntax import describe
+
 # `class_digest` of the forks' classes, which no package pins. Comments and layout do not count.
 PUBLISHED = {
     # SpatialVLA e480753
-    "4979ae81fbb120dc",  # SpatialVLAProcessor
-    "e681a97fdc356e86",  # SpatialActionTokenizer
-    "22a15c5e264eb903",  # TranslationTokenizer
-    "ad42d98c68bb3677",  # RotationTokenizer
-    "f34aba81290011d6",  # GripperTokenzier
+    "e9d75e92ba446639",  # SpatialVLAProcessor
+    "3978e48530abba1a",  # SpatialActionTokenizer
+    "a36101adc4a1bb55",  # TranslationTokenizer
+    "b8162ff45036d583",  # RotationTokenizer
+    "c2bf80879c59fa8d",  # GripperTokenzier
     # OpenVLA c8f03f4, and OFT 213c5ff
-    "524803e02e4e949f",  # RLDSBatchTransform
-    "4a92de1be2aabbf9",  # OFT's RLDSBatchTransform
-    "3da7a545f4143aa9",  # ActionTokenizer
-    "da9f231b10f8b94a",  # PrismaticImageProcessor
-    "c2e054850b8ec43c",  # PromptBuilder
-    "d8f6cbbe8c42f263",  # PurePromptBuilder
-    "d5bb864ef18169ab",  # VicunaV15ChatPromptBuilder
+    "bdf9c1d3d90da384",  # RLDSBatchTransform
+    "2db49b3c1288027d",  # OFT's RLDSBatchTransform
+    "93260b7a9b1b8f59",  # ActionTokenizer
+    "c1191e08db9255b8",  # PrismaticImageProcessor
+    "a4ccfda85ede2530",  # PromptBuilder
+    "bd09262ee6c65850",  # PurePromptBuilder
+    "bce9a45dcbd90512",  # VicunaV15ChatPromptBuilder
 }
 _LIBRARIES = {"transformers", "tokenizers", "huggingface_hub", "typing_extensions"}
 _CALLED = ("__call__", "apply_transform", "cartesian_to_spherical", "add_turn", "get_prompt")
@@ -183,21 +185,7 @@ def _syntax(code: CodeType) -> str | None:
         tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
     except (OSError, SyntaxError):
         return None
-    return _describe(tree)
-
-
-def _describe(node: Any) -> str:
-    """`ast.dump` without docstrings, and without the empty fields that newer Pythons add."""
-    if isinstance(node, list):
-        return ",".join(_describe(one) for one in node if not _is_docstring(one))
-    if not isinstance(node, ast.AST):
-        return ascii(node)
-    fields = (f"{name}={_describe(value)}" for name, value in ast.iter_fields(node) if value not in (None, []))
-    return f"{type(node).__name__}({';'.join(fields)})"
-
-
-def _is_docstring(node: Any) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return describe(tree)
 
 
 def _is_library_code(function: Any) -> bool:

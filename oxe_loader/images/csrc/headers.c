@@ -3,8 +3,7 @@
 
 #include "kernel.h"
 
-static uint32_t big16(const uint8_t *at) { return (uint32_t)at[0] << 8 | at[1]; }
-static uint32_t big32(const uint8_t *at) { return big16(at) << 16 | big16(at + 2); }
+static uint32_t big32(const uint8_t *at) { return (uint32_t)big16(at) << 16 | big16(at + 2); }
 
 static uint32_t crc32(const uint8_t *data, size_t size) {
     uint32_t crc = ~0u;
@@ -20,7 +19,7 @@ static Header jpeg_header(const uint8_t *data, size_t size) {
         uint8_t marker = data[at + 1];
         if (marker >= 0xC0 && marker <= 0xC2) {
             if (data[at + 4] != 8 || (data[at + 9] != 1 && data[at + 9] != 3)) break;
-            return (Header){FORMAT_JPEG, (int)big16(data + at + 5), (int)big16(data + at + 7), data[at + 9], 8};
+            return (Header){FORMAT_JPEG, big16(data + at + 5), big16(data + at + 7), data[at + 9], 8};
         }
         bool is_table = marker == 0xC4 || marker == 0xDB || marker == 0xDD;
         if (!is_table && (marker < 0xE0 || marker == 0xFF)) break;

@@ -59,6 +59,8 @@ typedef struct {
     uint16_t predictions[3];
 } Scan;
 
+static inline int big16(const uint8_t *at) { return at[0] << 8 | at[1]; }
+
 #pragma GCC visibility push(hidden)
 
 extern const uint8_t zigzag[64]; /* each coefficient's place in a block: 8 x row + column */

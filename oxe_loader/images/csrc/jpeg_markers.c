@@ -14,8 +14,6 @@ typedef struct {
     bool is_jfif;
 } Seen;
 
-static int big16(const uint8_t *at) { return at[0] << 8 | at[1]; }
-
 static bool read_quantizers(const uint8_t *at, int size, Seen *seen) {
     for (; size >= 65 && *at < 4; at += 65, size -= 65) seen->quantizers[*at] = at + 1;
     return !size;

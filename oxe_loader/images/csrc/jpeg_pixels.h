@@ -52,10 +52,10 @@ OUTLINE void scale_quantizer(const uint8_t *stored, Vector lines[8]) {
 }
 
 /* Turns a strip into 8 lines of levels, and zeroes it for the next. */
-OUTLINE void write_strip(uint16_t *strip, const Vector quantizer[8], uint8_t *out, int width, size_t stride) {
-    for (int x = 0; x < width; x += 2 * LANES) {
+OUTLINE void write_strip(uint16_t *strip, const Vector quantizer[8], uint8_t *out, size_t stride) {
+    for (size_t x = 0; x < stride; x += 2 * LANES) {
         uint16_t *blocks = strip + x / RUN_PIXELS * RUN_VALUES + x % RUN_PIXELS / 2;
-        Vector columns[16], packed[8], lines[8];
+        Vector columns[16], lines[8];
         UNROLLED for (int half = 0; half < 2; half++) {
             Vector in[8], down[8], turned[8];
             UNROLLED for (int row = 0; row < 8; row++) {
@@ -69,8 +69,7 @@ OUTLINE void write_strip(uint16_t *strip, const Vector quantizer[8], uint8_t *ou
         }
         UNROLLED for (int i = 0; i < 16; i++)
             columns[i] = clamp(shifted_down(columns[i], 5) + splat(128), splat(0), splat(255));
-        UNROLLED for (int i = 0; i < 8; i++) packed[i] = columns[2 * i] | columns[2 * i + 1] << 8;
-        transpose(packed, lines);
+        pack_columns(columns, lines);
         UNROLLED for (int row = 0; row < 8; row++) *(Vector *)(out + row * stride + x) = lines[row];
     }
 }
@@ -161,7 +160,7 @@ OUTLINE Pixels decode_jpeg(Workspace *space, const Jpeg *jpeg, int first, int st
             if (strip == 1 && down == 1) continue;
             int c = strip < 2 ? 0 : strip - 1, top = 8 * (c ? row : row * down + strip);
             Component part = parts[c];
-            write_strip(strips[strip], quantizers[c], part.data + top * part.stride, (int)part.stride, part.stride);
+            write_strip(strips[strip], quantizers[c], part.data + top * part.stride, part.stride);
         }
     }
     if (!is_spent(&scan)) return (Pixels){0};

@@ -49,10 +49,16 @@ INLINE void read_columns(const uint8_t *rows, size_t stride, Vector columns[8]) 
     transpose(loaded, columns);
 }
 
-/* Turns 16 columns of values below 256 into 16 bytes of each of LANES rows. */
-INLINE void write_columns(const Vector columns[16], uint8_t *rows, size_t stride) {
-    Vector packed[8], transposed[8];
+/* Turns 16 columns of values below 256 into 8 rows of 16 bytes, within each group. */
+INLINE void pack_columns(const Vector columns[16], Vector rows[8]) {
+    Vector packed[8];
     UNROLLED for (int i = 0; i < 8; i++) packed[i] = columns[2 * i] | columns[2 * i + 1] << 8;
-    transpose(packed, transposed);
+    transpose(packed, rows);
+}
+
+/* Writes such columns as 16 bytes of each of LANES rows. */
+INLINE void write_columns(const Vector columns[16], uint8_t *rows, size_t stride) {
+    Vector transposed[8];
+    pack_columns(columns, transposed);
     UNROLLED for (int i = 0; i < 8; i++) store_groups(rows + i * stride, 8 * stride, transposed[i]);
 }
